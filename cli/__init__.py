@@ -1,0 +1,5 @@
+"""The `edgeproof` command."""
+
+from .exits import main
+
+__all__ = ["main"]

@@ -1,0 +1,78 @@
+"""CIFAR-10's Python batches. They are pickles, and are read without calling anything that they name."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..runtime.errors import reading
+from .dataset import Dataset, Split, from_splits
+
+_KIND = "a CIFAR-10 batch"
+
+
+def is_cifar(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("batches.meta", "data_batch_1", "test_batch"))
+
+
+def read_cifar(folder: Path) -> Dataset:
+    parts = [read_batch(folder / f"data_batch_{number}") for number in range(1, 6)]
+    train = Split(np.concatenate([p.items for p in parts]), np.concatenate([p.labels for p in parts]))
+    meta = folder / "batches.meta"
+    with reading(meta, _KIND):
+        names = [_text(name) for name in _unpickle(meta)["label_names"]]
+    return from_splits(folder, [train, read_batch(folder / "test_batch")], names)
+
+
+def read_batch(file: Path) -> Split:
+    with reading(file, _KIND):
+        batch = _unpickle(file)
+        planes = np.frombuffer(batch["data"].content(), np.uint8).reshape(-1, 3, 32, 32)
+        return Split.checked(file, planes.transpose(0, 2, 3, 1), np.array([int(n) for n in batch["labels"]]))
+
+
+class _Inert:
+    """Takes the place of a NumPy array or dtype, and only remembers what the pickle gave it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def content(self) -> bytes:
+        if self.state is None:  # Protocol 5 passes the buffer to the constructor.
+            content, dtype, _, order = self.arguments
+            fortran = order == "F"
+        else:
+            _, _, dtype, fortran, content = self.state
+        if _text(dtype.arguments[0]) != "u1" or fortran:
+            raise ValueError("its pixels are not rows of uint8")
+        return content
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in (
+            "_reconstruct",
+            "_frombuffer",
+            "ndarray",
+            "dtype",
+        ):
+            # A class of its own each time, since a pickle can set attributes on what it is handed.
+            return type(name, (_Inert,), {})
+        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes at protocol 2.
+            return lambda text, _: text.encode("latin-1")
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+
+def _unpickle(file: Path) -> dict[str, Any]:
+    content = _Unpickler(io.BytesIO(file.read_bytes()), encoding="bytes").load()
+    return {_text(key): value for key, value in content.items()}
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value

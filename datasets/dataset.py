@@ -1,0 +1,131 @@
+"""Labelled images, whatever format they came in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime.errors import InputError
+from ..runtime.images import Pixels, fit, fit_all, read_image
+from ..runtime.schema import DataUse, InputShape
+
+Labels = NDArray[np.int64]
+
+MAX_BYTES = 8 * 2**30
+"""The most pixel data that is held in memory."""
+MAX_CLASSES = 100_000
+HELD_OUT = 0.2
+
+
+def check_size(origin: object, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{origin} would take {size / 2**30:,.1f} GiB of memory: the limit is {MAX_BYTES >> 30}")
+
+
+@dataclass(frozen=True)
+class Split:
+    items: NDArray[Any]
+    """Pixels, or the paths of files that are decoded only when asked for."""
+    labels: Labels
+
+    @classmethod
+    def checked(cls, origin: Path, pixels: Pixels, labels: NDArray[Any]) -> "Split":
+        if labels.shape != (len(pixels),):
+            raise InputError(f"{origin} has {len(pixels)} images, but labels of shape {labels.shape}")
+        if not len(labels):
+            raise InputError(f"{origin} holds no images")
+        if labels.dtype.kind not in "biuf" or (labels != np.floor(labels.astype(np.float64))).any():
+            raise InputError(f"{origin}: labels must be whole numbers")
+        if labels.min() < 0 or labels.max() >= MAX_CLASSES:
+            raise InputError(
+                f"{origin}: labels must be from 0 to {MAX_CLASSES - 1}, not {labels.min()} to {labels.max()}"
+            )
+        return cls(pixels, labels.astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, indices: slice | NDArray[Any]) -> "Split":
+        return Split(self.items[indices], self.labels[indices])
+
+    def order(self, seed: int) -> NDArray[np.int64]:
+        """A shuffle, each prefix of which is a fair sample even if the data is sorted by class."""
+        return np.random.default_rng(seed).permutation(len(self))
+
+    def pixels(self, shape: InputShape) -> Pixels:
+        """The images as a model of that input shape sees them."""
+        check_size(f"{len(self):,} images of {shape.width}x{shape.height}", len(self) * int(np.prod(shape.hwc)))
+        if self.items.dtype != object:
+            return fit_all(self.items, shape)
+        pixels = np.empty((len(self), *shape.hwc), np.uint8)
+        for index, file in enumerate(self.items):
+            pixels[index] = fit(read_image(file), shape)
+        return pixels
+
+    def native_shapes(self) -> set[tuple[int, int, int]]:
+        """The (height, width, channels) of the images as stored, judged from a sample if they are files."""
+        if self.items.dtype != object:
+            return {self.items.shape[1:]}
+        images = map(read_image, self.items[self.order(0)[:100]])
+        return {(image.height, image.width, len(image.getbands())) for image in images}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    classes: tuple[str, ...]
+    train: Split
+    test: Split | None
+    """None for data with no splits, all of which is then in `train`."""
+    numbered: bool = True
+    """Whether the source gives each class its number. Folders have only names."""
+    split_seed: int | None = None
+
+    def with_test_split(self, seed: int) -> "Dataset":
+        """Hold out a fifth of each class, unless the data came with a test split."""
+        if self.test is not None:
+            return self
+        order = self.train.order(seed)
+        by_class = order[np.argsort(self.train.labels[order], kind="stable")]
+        groups = np.split(by_class, np.cumsum(np.bincount(self.train.labels))[:-1])
+        held = np.zeros(len(order), bool)
+        for group in groups:
+            held[group[: round(HELD_OUT * len(group))]] = True
+        return replace(self, train=self.train[~held], test=self.train[held], split_seed=seed)
+
+    def audit_split(self, classes: Sequence[str]) -> Split:
+        """The test split, or all of data with no splits, labelled by position in a model's `classes`."""
+        split = self.train if self.test is None else self.test
+        if self.numbered and (_unnamed(self.classes) or _unnamed(classes)):
+            if (highest := split.labels.max()) >= len(classes):
+                raise InputError(f"{self.name} has the label {highest}, but the model has {len(classes)} classes")
+            return split
+        position = {name: index for index, name in enumerate(classes)}
+        labels = np.array([position.get(name, -1) for name in self.classes], np.int64)[split.labels]
+        if (labels < 0).any():
+            raise InputError(
+                f"{self.name} has the class {self.classes[split.labels[labels.argmin()]]!r}, which is not one "
+                f"of the model's: {', '.join(classes[:20])}{', ...' if len(classes) > 20 else ''}"
+            )
+        return Split(split.items, labels)
+
+    def use(self, images: int) -> DataUse:
+        return DataUse(source=self.name, images=images, split_seed=self.split_seed)
+
+
+def from_splits(origin: Path, splits: Sequence[Split], names: Sequence[str] | None) -> Dataset:
+    """A data set from its training and test splits, or from its only one."""
+    count = 1 + max(int(split.labels.max()) for split in splits)
+    classes = tuple(map(str, range(count) if names is None else names))
+    if len(classes) < count:
+        raise InputError(f"{origin} has the label {count - 1}, but names only {len(classes)} classes")
+    if len(set(classes)) < len(classes):
+        raise InputError(f"{origin} gives two classes the same name")
+    return Dataset(origin.resolve().name, classes, splits[0], splits[1] if len(splits) > 1 else None)
+
+
+def _unnamed(classes: Sequence[str]) -> bool:
+    return all(name == str(index) for index, name in enumerate(classes))

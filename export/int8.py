@@ -1,0 +1,139 @@
+"""INT8 convolutions in Q/DQ form. The two targets need different files.
+
+ONNX Runtime's CPU kernels want uint8 activations on both sides of a convolution and an int32 bias.
+TensorRT rejects all three: it wants symmetric int8 on the inputs alone, and a float bias.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from ..runtime.images import Batch
+from .calibrate import Ranges, measure_ranges
+from .graph import Graph, Node, Operand
+
+Grid = tuple[np.float32, np.integer]
+"""A scale and a zero point."""
+
+# Keeps the scale of a dead channel or tensor positive.
+_SMALLEST_RANGE = 1e-6
+_LARGEST_BIAS = 2**30
+# x86 without VNNI adds two products in 16 bits and saturates. 2 * 255 * 64 fits; 2 * 255 * 127 does not.
+_CPU_WEIGHT_LEVELS = 64
+
+
+def quantize_for_tensorrt(graph: Graph, images: Batch) -> Graph:
+    convs = _inner_convs(graph)
+    ranges = measure_ranges(graph, (node.inputs[0] for node in convs.values()), images)
+
+    def rule(new: Graph, node: Node, inputs: list[Operand]) -> str | None:
+        if node.output not in convs:
+            return None
+        x, weight, *bias = inputs
+        low, high = ranges[node.inputs[0]]
+        x = _round_trip(new, x, (np.float32(max(-low, high, _SMALLEST_RANGE) / 127), np.int8(0)))
+        weight = _per_channel(new, weight, _weight_scales(weight, 127), np.int8)
+        return new.add("Conv", x, weight, *bias, **node.attributes)
+
+    return graph.rewrite(rule)
+
+
+def quantize_for_cpu(graph: Graph, images: Batch) -> Graph:
+    convs = _inner_convs(graph)
+    integer_inputs, integer_outputs = _integer_region(graph, convs)
+    tensors = sorted(integer_outputs.union(*integer_inputs.values()))
+    ranges = _shared_across_joins(graph, measure_ranges(graph, tensors, images))
+    grids = {name: _unsigned_grid(*limits) for name, limits in ranges.items()}
+
+    def rule(new: Graph, node: Node, inputs: list[Operand]) -> str:
+        # Rounded for this reader only: another, such as APODE's running sum, keeps the float value.
+        for index, name in enumerate(integer_inputs.get(node.output, ())):
+            if name not in integer_outputs:
+                inputs[index] = _round_trip(new, inputs[index], grids[name])
+        if node.op == "MaxPool" and node.output in grids:
+            inputs[0] = _round_trip(new, _pin_channels_last(new, inputs[0]), grids[node.output])
+        if node.output in convs:
+            inputs[1:] = _integer_parameters(new, grids[node.inputs[0]][0], *inputs[1:])
+        output = new.add(node.op, *inputs, **node.attributes)
+        return _round_trip(new, output, grids[node.output]) if node.output in integer_outputs else output
+
+    return graph.rewrite(rule)
+
+
+def _inner_convs(graph: Graph) -> dict[str, Node]:
+    """Every convolution but the one that reads the image.
+
+    That one is cheap, and rounding its input would put a grid under the very perturbations being audited.
+    """
+    return {node.output: node for node in [node for node in graph.nodes if node.op == "Conv"][1:]}
+
+
+def _integer_region(graph: Graph, convs: dict[str, Node]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
+    """The nodes that run on integers, with the activations that each reads; and the tensors that they write."""
+    readers = Counter(name for node in graph.nodes for name in node.inputs)
+    inputs: dict[str, tuple[str, ...]] = {}
+    outputs: set[str] = set()
+    for node in graph.nodes:
+        if node.output in convs:
+            inputs[node.output] = node.inputs[:1]
+        elif node.op in ("Concat", "AveragePool") and outputs.intersection(node.inputs):
+            inputs[node.output] = node.inputs
+        elif node.op == "Relu" and node.inputs[0] in convs and readers[node.inputs[0]] == 1:
+            outputs.remove(node.inputs[0])  # Rounding after the ReLU spends no levels on negative values.
+        else:
+            continue
+        outputs.add(node.output)
+    return inputs, outputs
+
+
+def _shared_across_joins(graph: Graph, ranges: Ranges) -> Ranges:
+    """One range for all the tensors that Concat links, so that a join copies bytes and rounds nothing twice."""
+    groups = {name: {name} for name in ranges}
+    for node in graph.nodes:
+        if node.op == "Concat" and node.output in ranges:
+            merged = groups[node.output].union(*(groups[name] for name in node.inputs))
+            groups.update(dict.fromkeys(merged, merged))
+    return {
+        name: (min(ranges[member][0] for member in group), max(ranges[member][1] for member in group))
+        for name, group in groups.items()
+    }
+
+
+def _pin_channels_last(graph: Graph, x: Operand) -> str:
+    """The same tensor, behind transposes that cannot cancel each other.
+
+    ONNX Runtime keeps everything downstream channels-last only if it starts out so. Otherwise it pools with
+    a slow kernel, and transposes there and back at every dense layer.
+    """
+    nhwc = graph.add("Reshape", graph.add("Transpose", x, perm=(0, 2, 3, 1)), np.zeros(4, np.int64))
+    return graph.add("Transpose", nhwc, perm=(0, 3, 1, 2))
+
+
+def _integer_parameters(graph: Graph, x_scale: np.float32, weight: Operand, *bias: Operand) -> list[Operand]:
+    scales = _weight_scales(weight, _CPU_WEIGHT_LEVELS)
+    if not bias:
+        return [_per_channel(graph, weight, scales, np.int8)]
+    # A channel whose weights have decayed to nothing must still fit its bias into int32.
+    scales = np.maximum(scales, np.abs(bias[0]) / (x_scale * np.float32(_LARGEST_BIAS)))
+    return [
+        _per_channel(graph, weight, scales, np.int8),
+        _per_channel(graph, bias[0], x_scale * scales, np.int32),
+    ]
+
+
+def _unsigned_grid(low: float, high: float) -> Grid:
+    scale = np.float32(max(high - low, _SMALLEST_RANGE) / 255)
+    return scale, np.uint8(round(-low / scale))
+
+
+def _weight_scales(weight: Operand, levels: int) -> np.ndarray:
+    return np.maximum(np.abs(weight).max(axis=(1, 2, 3)), np.float32(_SMALLEST_RANGE)) / np.float32(levels)
+
+
+def _round_trip(graph: Graph, x: Operand, grid: Grid) -> str:
+    return graph.add("DequantizeLinear", graph.add("QuantizeLinear", x, *grid), *grid)
+
+
+def _per_channel(graph: Graph, values: Operand, scales: np.ndarray, dtype: type[np.integer]) -> str:
+    stored = np.rint(np.asarray(values).T / scales).T.astype(dtype)
+    return graph.add("DequantizeLinear", stored, scales, np.zeros(len(scales), dtype), axis=0)

@@ -1,0 +1,114 @@
+"""Torch modules as graph nodes. GroupNorm stays one node, for `norms` to spell out for each target."""
+
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ..train.models.dcc_ecnn import DccEcnn, DenseLayer, Stage, with_neighbours
+from ..train.models.normalize import Normalize
+from .graph import Graph, Operand
+
+
+def array(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.detach().to("cpu", torch.float32).numpy()
+
+
+def conv_attributes(conv: nn.Conv2d) -> dict[str, Any]:
+    return {"kernel_shape": conv.kernel_size, "strides": conv.stride, "pads": tuple(conv.padding) * 2}
+
+
+def group_norm(graph: Graph, norm: nn.GroupNorm, x: str, scale: Operand, bias: Operand) -> str:
+    """`scale` and `bias` have the shape (channels, 1, 1)."""
+    attributes = {"groups": norm.num_groups, "channels": norm.num_channels, "epsilon": norm.eps}
+    return graph.add("GroupNorm", x, scale, bias, **attributes)
+
+
+@singledispatch
+def lower(module: nn.Module, graph: Graph, x: str) -> str:
+    """Append what `module` computes from `x` in evaluation mode, and return the result's name."""
+    raise TypeError(f"{type(module).__name__} has no ONNX form")
+
+
+@lower.register
+def _(module: nn.Sequential, graph: Graph, x: str) -> str:
+    for layer in module:
+        x = lower(layer, graph, x)
+    return x
+
+
+@lower.register
+def _(module: Normalize, graph: Graph, x: str) -> str:
+    return graph.add("Div", graph.add("Sub", x, array(module.mean)), array(module.std))
+
+
+@lower.register
+def _(module: nn.Conv2d, graph: Graph, x: str) -> str:
+    return graph.add("Conv", x, *map(array, module.parameters()), **conv_attributes(module))
+
+
+@lower.register
+def _(module: nn.Linear, graph: Graph, x: str) -> str:
+    return graph.add("Gemm", x, *map(array, module.parameters()), transB=1)
+
+
+@lower.register
+def _(module: nn.GroupNorm, graph: Graph, x: str) -> str:
+    return group_norm(graph, module, x, *(array(p.view(-1, 1, 1)) for p in module.parameters()))
+
+
+@lower.register
+def _(module: nn.BatchNorm2d, graph: Graph, x: str) -> str:
+    state = module.state_dict()
+    parameters = (array(state[name]) for name in ("weight", "bias", "running_mean", "running_var"))
+    return graph.add("BatchNormalization", x, *parameters, epsilon=module.eps)
+
+
+@lower.register
+def _(module: nn.ReLU, graph: Graph, x: str) -> str:
+    return graph.add("Relu", x)
+
+
+@lower.register
+def _(module: nn.Dropout, graph: Graph, x: str) -> str:
+    return x
+
+
+@lower.register
+def _(module: nn.Flatten, graph: Graph, x: str) -> str:
+    return graph.add("Flatten", x)
+
+
+@lower.register(nn.MaxPool2d)
+@lower.register(nn.AvgPool2d)
+def _(module: nn.MaxPool2d | nn.AvgPool2d, graph: Graph, x: str) -> str:
+    op = "MaxPool" if isinstance(module, nn.MaxPool2d) else "AveragePool"
+    kernel, stride, padding = module.kernel_size, module.stride, module.padding
+    return graph.add(op, x, kernel_shape=(kernel,) * 2, strides=(stride,) * 2, pads=(padding,) * 4)
+
+
+@lower.register
+def _(module: nn.AdaptiveAvgPool2d, graph: Graph, x: str) -> str:
+    return graph.add("GlobalAveragePool", x)
+
+
+@lower.register
+def _(module: DenseLayer, graph: Graph, x: str) -> str:
+    return graph.add("Concat", x, lower(module.grow, graph, x), axis=1)
+
+
+@lower.register
+def _(module: DccEcnn, graph: Graph, x: str) -> str:
+    def through(stage: nn.Module, inputs: list[str]) -> list[str]:
+        assert isinstance(stage, Stage)
+        return [lower(path, graph, features) for path, features in zip(stage.paths, inputs, strict=True)]
+
+    first, *later = module.stages
+    stem = lower(module.stem, graph, lower(module.normalize, graph, x))
+    outputs = through(first, [stem] * len(module.config.depths))
+    for stage in later:
+        outputs = through(stage, [graph.add("Concat", *pair, axis=1) for pair in with_neighbours(outputs)])
+    return lower(module.head, graph, graph.add("Concat", *outputs, axis=1))

@@ -1,0 +1,69 @@
+"""`load(bundle).predict(images)`."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .bundle import Bundle
+from .engines import Engine, Logits, find_backend
+from .errors import InputError
+from .images import Images, batches
+from .records import Choice, choose_variant
+
+
+@dataclass(frozen=True)
+class Prediction:
+    index: int
+    label: str
+    probabilities: NDArray[np.float32]
+
+
+class Classifier:
+    """One variant of a bundle on one engine. Made by `load`."""
+
+    def __init__(self, bundle: Bundle, choice: Choice, engine: Engine, seed: int | None) -> None:
+        self.variant = choice.variant
+        self.reason = choice.reason
+        self.engine = engine
+        self.classes = bundle.manifest.classes
+        self.input = bundle.manifest.input
+        self._paths = bundle.manifest.paths if bundle.variant(choice.variant).takes_path else None
+        self._seeded = None if seed is None else np.random.default_rng(seed)
+
+    def logits(self, images: Images) -> Logits:
+        """One row for each image. Takes what `predict` takes."""
+        # Fresh entropy for each call: forked workers would otherwise share one stream of paths.
+        path = self._paths.draw(self._seeded or np.random.default_rng()) if self._paths else None
+        rows = [self.engine.run(batch, path) for batch in batches(images, self.input, self.engine.max_batch)]
+        logits = np.concatenate(rows) if rows else np.empty((0, len(self.classes)), np.float32)
+        if not np.isfinite(logits).all():
+            raise InputError(f"{self.variant} overflowed on these images: its logits are not finite")
+        return logits
+
+    def predict(self, images: Images) -> list[Prediction]:
+        """Classify an NHWC array (uint8, or float in [0, 1]), a file, a Pillow image, or a list of images."""
+        logits = self.logits(images)
+        probabilities = np.exp(logits - logits.max(axis=1, keepdims=True))
+        probabilities /= probabilities.sum(axis=1, keepdims=True)
+        indices = logits.argmax(axis=1).tolist()
+        return [Prediction(i, self.classes[i], row) for i, row in zip(indices, probabilities, strict=True)]
+
+
+def load(
+    bundle: str | os.PathLike[str],
+    *,
+    variant: str | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    seed: int | None = None,
+) -> Classifier:
+    """Open a bundle for prediction.
+
+    Without `variant`, the bundle's audits choose one. `seed` makes a random model's paths repeatable,
+    and so predictable to an attacker: leave it out in production.
+    """
+    opened, engine_type = Bundle.open(bundle), find_backend(backend)
+    choice = Choice(variant, "asked for") if variant else choose_variant(opened, engine_type.identity())
+    return Classifier(opened, choice, opened.open_engine(choice.variant, engine_type, threads=threads), seed)

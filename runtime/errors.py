@@ -1,0 +1,47 @@
+"""Failures that the user can fix. The command line prints each as one line and exits with 2."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+
+class EdgeproofError(Exception):
+    """Base of every error that is not a bug in edgeproof."""
+
+
+class InputError(EdgeproofError, ValueError):
+    """A file, array or option that cannot be used."""
+
+
+class RequirementError(EdgeproofError):
+    """A package, backend or device that this machine lacks."""
+
+
+def missing_extra(module: str, extra: str) -> RequirementError:
+    return RequirementError(
+        f"{module} is not installed: add it with `pip install '.[{extra}]'` in edgeproof's source folder, "
+        f"or put [{extra}] after the wheel's name"
+    )
+
+
+@contextmanager
+def reading(path: Path | str, kind: str) -> Iterator[None]:
+    """Report whatever a third-party decoder raises on a damaged file as one line naming that file."""
+    try:
+        yield
+    except EdgeproofError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{path}: {error.strerror.lower()}") from error
+        raise InputError(f"{path} is damaged or is not {kind}: {describe(error)}") from error
+
+
+def describe(error: Exception) -> str:
+    """The cause of an error, in one line."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+    return " ".join(str(error).split())[:300] or type(error).__name__

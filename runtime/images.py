@@ -1,0 +1,161 @@
+"""The one route from files and arrays to a model's input, shared by training, audits and prediction."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from .errors import InputError, reading
+from .schema import InputShape
+
+Pixels = NDArray[np.uint8]
+"""Images as stored: NHWC, 0 to 255."""
+Batch = NDArray[np.float32]
+"""Images as a graph takes them: NCHW, 0 to 1."""
+
+OneImage = NDArray[Any] | Image.Image | str | os.PathLike[str]
+Images = OneImage | Sequence[OneImage]
+
+MAX_PIXELS = 80_000_000
+DESKTOP_LITTER = (".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini")
+
+# Named one by one because some of Pillow's other decoders hand the file to an outside program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+_CHANNEL_COUNTS = (1, 3, 4)
+
+
+def is_stray(path: Path) -> bool:
+    """Whether this is something that a desktop or an archiver left behind."""
+    return path.name.startswith(".") or path.name in DESKTOP_LITTER
+
+
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not is_stray(path)
+
+
+def find_images(folder: Path) -> list[Path]:
+    """The image files in and below a folder, in a stable order."""
+    found = []
+    for entry in sorted(entry for entry in folder.iterdir() if not is_stray(entry)):
+        if entry.is_dir():
+            found += find_images(entry)
+        elif is_image_file(entry):
+            found.append(entry)
+    return found
+
+
+def read_image(path: Path) -> Image.Image:
+    """Decode a file into an upright 8-bit grey or RGB image."""
+    with reading(path, "an image"), Image.open(path, formats=_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise InputError(f"{path} is {image.width}x{image.height}: the limit is {MAX_PIXELS:,} pixels")
+        return _plain(image)
+
+
+def fit(image: Image.Image, shape: InputShape) -> Pixels:
+    """Convert, scale and centre-crop one image. Returns HWC."""
+    converted = image.convert("L" if shape.channels == 1 else "RGB")
+    fitted = ImageOps.fit(converted, (shape.width, shape.height), Image.Resampling.BILINEAR)
+    return np.asarray(fitted).reshape(shape.hwc)
+
+
+def fit_all(pixels: Pixels, shape: InputShape) -> Pixels:
+    if pixels.shape[1:] == shape.hwc:
+        return pixels
+    fitted = np.empty((len(pixels), *shape.hwc), np.uint8)
+    for index, image in enumerate(pixels):
+        fitted[index] = fit(Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image), shape)
+    return fitted
+
+
+def to_batch(pixels: Pixels) -> Batch:
+    return np.divide(pixels.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
+
+
+def as_pixels(images: NDArray[Any]) -> Pixels:
+    """A checked NHWC array on the 8-bit grid."""
+    check_array(images)
+    return images if images.dtype == np.uint8 else np.rint(images * 255).astype(np.uint8)
+
+
+def check_array(images: NDArray[Any]) -> None:
+    """Refuse anything but NHWC images that are uint8, or float in [0, 1]."""
+    if images.ndim != 4 or images.shape[-1] not in _CHANNEL_COUNTS or 0 in images.shape[1:]:
+        raise InputError(
+            f"images must be laid out (count, height, width, channels) with 1, 3 or 4 channels, not {images.shape}"
+        )
+    if images.dtype == np.uint8 or not len(images):
+        return
+    if images.dtype.kind != "f":
+        raise InputError(f"images must be uint8, or float in [0, 1], not {images.dtype}")
+    low, high = images.min(axis=(1, 2, 3)), images.max(axis=(1, 2, 3))
+    if (broken := ~(np.isfinite(low) & np.isfinite(high))).any():
+        raise InputError(f"image {broken.argmax()} has NaN or infinite pixels")
+    if (outside := (low < -1e-5) | (high > 1 + 1e-5)).any():
+        first = outside.argmax()
+        raise InputError(
+            f"float images must be in [0, 1], but image {first} runs from {low[first]:g} to {high[first]:g}: "
+            f"give 0-255 values as uint8, and do not normalise them"
+        )
+
+
+def batches(images: Images, shape: InputShape, size: int) -> Iterator[Batch]:
+    """Any accepted form of images as model input, decoded `size` at a time."""
+    if isinstance(images, (Image.Image, str, os.PathLike)):
+        images = [images]
+    if isinstance(images, Sequence):
+        for start in range(0, len(images), size):
+            yield np.concatenate([_prepare_one(image, shape) for image in images[start : start + size]])
+        return
+    stack = _as_stack(np.asarray(images), shape)
+    for start in range(0, len(stack), size):
+        yield _prepare_stack(stack[start : start + size], shape)
+
+
+def _prepare_one(image: OneImage, shape: InputShape) -> Batch:
+    if isinstance(image, (str, os.PathLike)):
+        return to_batch(fit(read_image(Path(image)), shape)[None])
+    if isinstance(image, Image.Image):
+        return to_batch(fit(_plain(image), shape)[None])
+    stack = _as_stack(np.asarray(image), shape)
+    if len(stack) != 1:
+        raise InputError(f"each item of a list must be one image, not an array of shape {np.shape(image)}")
+    return _prepare_stack(stack, shape)
+
+
+def _prepare_stack(stack: NDArray[Any], shape: InputShape) -> Batch:
+    if stack.dtype != np.uint8 and stack.shape[1:] == shape.hwc:
+        # Not rounded: a caller's adversarial example may lie between two grey levels.
+        return np.ascontiguousarray(stack.transpose(0, 3, 1, 2), np.float32)
+    return to_batch(fit_all(as_pixels(stack), shape))
+
+
+def _as_stack(array: NDArray[Any], shape: InputShape) -> NDArray[Any]:
+    """Read HW, HWC, NHW and NHWC alike as NHWC."""
+    if array.ndim == 2:
+        array = array[None, :, :, None]
+    elif array.ndim == 3 and array.shape[-1] in _CHANNEL_COUNTS:
+        array = array[None]
+    elif array.ndim == 3:
+        if shape.channels == len(array) == 3:
+            raise InputError(
+                f"an array of shape {array.shape} may be one channels-first image or three grey ones: "
+                f"put the channels last"
+            )
+        array = array[..., None]
+    check_array(array)
+    return array
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips these modes at 255 where they need scaling.
+        full_scale = 1 if image.mode == "F" else 65535
+        image = Image.fromarray(as_pixels(np.asarray(image)[None, :, :, None] / full_scale)[0, :, :, 0])
+    return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")

@@ -1,0 +1,85 @@
+"""`manifest.json`: what a bundle holds and where it came from."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from .schema import DataUse, InputShape, Record, Sha256
+
+Precision = Literal["fp32", "fp16", "int8"]
+Target = Literal["cpu", "tensorrt"]
+EulerPath = NDArray[np.int64]
+"""For each Euler step, the index of the dynamic function that it uses."""
+
+REFERENCE = "reference"
+FP32 = "fp32"
+
+# A variant's name is also its file's, so this pattern keeps a manifest inside its folder.
+VariantName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,63}$")]
+
+
+class Paths(Record):
+    """APODE's paths: how to draw one, and those that the fixed variants unroll."""
+
+    steps: int = Field(ge=1, le=1000)
+    probabilities: tuple[Annotated[float, Field(ge=0, le=1)], ...]
+    seed: int
+    masks: tuple[tuple[int, ...], ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Paths":
+        if abs(sum(self.probabilities) - 1) > 1e-9:
+            raise ValueError("the probabilities do not add up to 1")
+        functions = set(range(len(self.probabilities)))
+        if any(len(mask) != self.steps or not set(mask) <= functions for mask in self.masks):
+            raise ValueError("a mask does not choose one function for each step")
+        return self
+
+    def draw(self, rng: np.random.Generator) -> EulerPath:
+        return draw_path(self.probabilities, self.steps, rng)
+
+
+def draw_path(probabilities: tuple[float, ...], steps: int, rng: np.random.Generator) -> EulerPath:
+    return rng.choice(len(probabilities), steps, p=probabilities).astype(np.int64)
+
+
+class Variant(Record):
+    """One graph, stored as `<name>.onnx`."""
+
+    sha256: Sha256
+    precision: Precision
+    target: Target | None
+    """None for a graph that suits every target."""
+    takes_path: bool
+    probe_logits: tuple[tuple[float, ...], ...]
+
+
+class Provenance(Record):
+    edgeproof: str
+    model: str
+    checkpoint_sha256: Sha256
+    training: DataUse
+    calibration: DataUse | None
+    fingerprints_sha256: Sha256
+
+
+class Manifest(Record):
+    format_version: Literal[1] = 1
+    input: InputShape
+    classes: tuple[str, ...] = Field(min_length=2)
+    paths: Paths | None
+    provenance: Provenance
+    variants: dict[VariantName, Variant]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Manifest":
+        if not {REFERENCE, FP32} <= set(self.variants):
+            raise ValueError(f"the variants must include {REFERENCE} and {FP32}")
+        for name, variant in self.variants.items():
+            if variant.takes_path and self.paths is None:
+                raise ValueError(f"{name} takes a path, but no paths are described")
+            if {len(row) for row in variant.probe_logits} != {len(self.classes)}:
+                raise ValueError(f"the logits of {name} do not match the {len(self.classes)} classes")
+        return self

@@ -1,0 +1,32 @@
+"""Synthetic images whose recorded logits show that an engine computes a graph correctly."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .images import Batch, to_batch
+from .manifest import Precision
+from .schema import InputShape
+
+# Shares of the largest logit. Another engine's kernels must pass, and a wrong graph must not.
+TOLERANCE: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.05, "int8": 0.2}
+
+
+def probe_images(shape: InputShape) -> Batch:
+    """Part of the bundle format. Integer arithmetic only, so that every NumPy gives the same pixels."""
+    y, x, channel = np.indices(shape.hwc, dtype=np.int64)
+    across, down = 255 * x // shape.width, 255 * y // shape.height
+    patterns = [
+        (across + down) // 2 + 20 * channel,
+        230 - ((across - 128) ** 2 + (down - 96 - 32 * channel) ** 2) // 64,
+        64 + 128 * ((across // 64 + down // 64 + channel) % 2),
+        96 + (31 * x * x + 17 * y * y + 7 * x * y + 13 * channel) % 64,
+    ]
+    return to_batch(np.clip(patterns, 0, 255).astype(np.uint8))
+
+
+def logit_error(found: ArrayLike, expected: ArrayLike) -> float:
+    """The largest difference as a share of the largest expected logit; infinite if they cannot be compared."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    if found.shape != expected.shape or not np.isfinite(found).all():
+        return float("inf")
+    return float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max()))

@@ -1,0 +1,84 @@
+"""Verdicts kept in a bundle's `audits/` folder, and the default variant that follows from them."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from .atomic import write_file
+from .bundle import AUDITS_FOLDER, Bundle, sha256
+from .engines import EngineIdentity
+from .errors import reading
+from .images import is_stray
+from .manifest import FP32, REFERENCE, VariantName
+from .schema import Record, Sha256, parse_versioned
+from .verdict import Check, Drop, Terms, Verdict
+
+
+class AuditRecord(Record):
+    """One verdict, bound to the exact files and engine that earned it."""
+
+    format_version: Literal[1] = 1
+    created: datetime
+    variant: VariantName
+    sha256: Sha256
+    reference_sha256: Sha256
+    engine: EngineIdentity
+    terms: Terms
+    samples: int
+    verdict: Verdict
+    reasons: tuple[str, ...]
+    drops: dict[Check, Drop]
+    latency_ms: float
+
+    @property
+    def qualifies(self) -> bool:
+        """Whether this is a pass thorough enough to serve by."""
+        thorough = self.terms.effort != "quick" and {"clean", "adversarial"} <= set(self.terms.checks)
+        return self.verdict == "pass" and thorough
+
+
+@dataclass(frozen=True)
+class Choice:
+    variant: str
+    reason: str
+
+
+def write_record(bundle: Bundle, record: AuditRecord) -> None:
+    """Named by content, so that a later PASS never replaces an earlier FAIL."""
+    content = record.model_dump_json(indent=2).encode()
+    write_file(bundle.folder / AUDITS_FOLDER / f"{record.variant}-{sha256(content)[:12]}.json", content)
+
+
+def read_records(bundle: Bundle) -> list[AuditRecord]:
+    """The verdicts on the files that the bundle holds now. A damaged one is an error: it may be a FAIL."""
+    records = []
+    for file in sorted((bundle.folder / AUDITS_FOLDER).glob("*.json")):
+        if not is_stray(file):
+            with reading(file, "an audit record"):
+                records.append(parse_versioned(AuditRecord, file.read_bytes(), file))
+    hashes = {name: variant.sha256 for name, variant in bundle.manifest.variants.items()}
+    return [
+        record
+        for record in records
+        if record.sha256 == hashes.get(record.variant) and record.reference_sha256 == hashes[REFERENCE]
+    ]
+
+
+def choose_variant(bundle: Bundle, engine: EngineIdentity) -> Choice:
+    """The fastest variant with a qualifying pass on this engine, else the safe default."""
+    records = read_records(bundle)
+    local = [record for record in records if record.engine == engine]
+    failed = {(record.variant, record.terms) for record in local if record.verdict == "fail"}
+    passed = [record for record in local if record.qualifies and (record.variant, record.terms) not in failed]
+    if passed:
+        best = min(passed, key=lambda record: record.latency_ms)
+        terms = best.terms
+        return Choice(
+            best.variant,
+            f"the fastest to pass a {terms.effort} audit here (eps {terms.eps:.4g} {terms.norm}, "
+            f"{', '.join(terms.checks)}, at most {100 * terms.max_drop:g} points lost)",
+        )
+    # FP32 arithmetic hardly depends on the engine, so its failure anywhere counts.
+    if any(record.variant == FP32 and record.verdict == "fail" for record in records):
+        return Choice(REFERENCE, f"{FP32} failed an audit")
+    return Choice(FP32, "no variant has passed an audit above quick effort on this engine")

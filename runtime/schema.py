@@ -1,0 +1,58 @@
+"""Types shared by the files that edgeproof writes: checkpoints, manifests and audit records."""
+
+import json
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .errors import InputError
+
+MAX_SIDE = 4096
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Record(BaseModel):
+    """An immutable, validated JSON object."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class InputShape(Record):
+    """What a model sees. Other images are scaled to cover this size and cropped at the centre."""
+
+    channels: Literal[1, 3]
+    height: int = Field(ge=1, le=MAX_SIDE)
+    width: int = Field(ge=1, le=MAX_SIDE)
+
+    @property
+    def chw(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    @property
+    def hwc(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+
+class DataUse(Record):
+    """Which images went into training or calibration."""
+
+    source: str
+    images: int
+    split_seed: int | None = Field(ge=0)
+    """The seed that divided data with no splits of its own."""
+
+
+R = TypeVar("R", bound=Record)
+
+
+def parse_versioned(kind: type[R], text: str | bytes, origin: object) -> R:
+    """Parse a record, telling a file from a later release apart from a damaged one."""
+    fields = json.loads(text)
+    known = kind.model_fields["format_version"].default
+    found = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(found, int):
+        raise ValueError("it has no format_version")
+    if found > known:
+        raise InputError(f"{origin} has format version {found}, and this edgeproof reads {known}: upgrade it")
+    return kind.model_validate(fields)

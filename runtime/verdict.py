@@ -1,0 +1,72 @@
+"""The paired verdict: how much worse is a candidate than its reference, on the same images?"""
+
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .schema import Record
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Check = Literal["clean", "adversarial", "corruption"]
+Effort = Literal["quick", "standard", "full"]
+
+ALPHA = 0.05
+"""The highest chance that a candidate whose true drop is at the limit gets a PASS."""
+
+_DRAWS = 100_000
+
+
+class Terms(Record):
+    """What a verdict is a verdict about."""
+
+    eps: float | None
+    """None when the checks include no attack."""
+    norm: Literal["linf"]
+    effort: Effort
+    checks: tuple[Check, ...]
+    max_drop: float
+    """A fraction, like every accuracy and drop in a record."""
+
+
+class Drop(Record):
+    """Reference accuracy minus candidate accuracy, with a one-sided confidence bound each way."""
+
+    mean: float
+    lower: float
+    upper: float
+
+
+def paired_drop(reference: ArrayLike, candidate: ArrayLike, *, alpha: float = ALPHA) -> Drop:
+    """The drop between two models' scores in [0, 1], one score for each image."""
+    drops = np.asarray(reference, np.float64) - np.asarray(candidate, np.float64)
+    return Drop(mean=float(drops.mean()), lower=-_upper_bound(-drops, alpha), upper=_upper_bound(drops, alpha))
+
+
+def decide(drops: Iterable[Drop], max_drop: float) -> Verdict:
+    """A PASS needs every check, so the checks do not have to share `alpha`."""
+    drops = list(drops)
+    if any(drop.lower > max_drop for drop in drops):
+        return "fail"
+    return "pass" if drops and all(drop.upper <= max_drop for drop in drops) else "inconclusive"
+
+
+def overall(verdicts: Iterable[Verdict]) -> Verdict | None:
+    """The worst of several verdicts."""
+    return max(verdicts, key=("pass", "inconclusive", "fail").index, default=None)
+
+
+def _upper_bound(drops: NDArray[np.float64], alpha: float) -> float:
+    """Learned-Miller and Thomas's bound (arXiv:1905.06208) on the mean of values no larger than 1.
+
+    Add one image with the worst possible drop, weight the images by a flat Dirichlet draw, and take the
+    upper quantile of the weighted mean. The added image keeps the bound valid when no image differs, where
+    a t-interval or a bootstrap collapses to zero. For drops of 0 and 1 this is Clopper and Pearson's bound.
+    """
+    values, counts = np.unique(np.append(drops, 1.0), return_counts=True)
+    means = np.random.default_rng(0).dirichlet(counts, _DRAWS) @ values
+    # Three standard errors further out, so that simulating the quantile errs on the wide side.
+    level = 1 - alpha + 3 * math.sqrt(alpha * (1 - alpha) / _DRAWS)
+    return min(1.0, float(np.quantile(means, level)))

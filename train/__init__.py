@@ -1,0 +1,6 @@
+"""The models, their training and their checkpoints."""
+
+from .checkpoint import Checkpoint, CheckpointInfo, load_checkpoint, save_checkpoint
+from .run import TrainResult, train
+
+__all__ = ["Checkpoint", "CheckpointInfo", "TrainResult", "load_checkpoint", "save_checkpoint", "train"]

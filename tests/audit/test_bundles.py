@@ -1,0 +1,102 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from edgeproof.audit import audit, run
+from edgeproof.datasets import SAMPLE
+from edgeproof.runtime import Bundle, InputError
+from edgeproof.runtime.images import to_batch
+from edgeproof.runtime.records import read_records
+
+
+def test_a_default_audit_of_a_real_bundle(copy_bundle, model_name, sample, npz, tmp_path):
+    bundle, test = copy_bundle(model_name), sample.test[:200]
+    result = audit(bundle, data=npz(test.items, test.labels), out=tmp_path / "out")
+    assert [candidate.name for candidate in result.candidates] == ["fp32", "int8-cpu"]
+    assert [variant.name for variant in result.not_audited] == ["fp16-tensorrt", "int8-tensorrt"]
+    assert 0.25 < result.reference.robust / result.reference.clean < 0.75
+    for candidate in result.candidates:
+        session = onnxruntime.InferenceSession(bundle / f"{candidate.name}.onnx")
+        assert candidate.clean == np.mean(
+            session.run(None, {"images": to_batch(test.items)})[0].argmax(1) == test.labels
+        )
+        assert candidate.robust <= min(candidate.pgd, candidate.fgsm) < candidate.clean
+        assert candidate.robust == pytest.approx(result.reference.robust, abs=0.06)
+    kept = {record.variant: (record.verdict, record.terms) for record in read_records(Bundle.open(bundle))}
+    assert kept == {candidate.name: (candidate.verdict, result.terms) for candidate in result.candidates}
+    assert json.loads((tmp_path / "out/audit.json").read_text())["samples"] == 200
+
+
+def test_int8_is_not_taken_for_robust(copy_bundle, model_name):
+    result = audit(copy_bundle(model_name), data=SAMPLE, variants=["int8-cpu"], eps=0.4, samples=60)
+    assert result.candidates[0].pgd < 0.02
+    assert result.verdict == "inconclusive"
+
+
+def test_a_seed_repeats_an_audit(copy_bundle):
+    bundle = copy_bundle("apode")
+    first, second = (audit(bundle, data=SAMPLE, eps=0.03, samples=40, variants=["fp32"]) for _ in range(2))
+    assert first.candidates[0].drops == second.candidates[0].drops
+    assert first.reference.robust == second.reference.robust
+
+
+def test_a_variant_for_another_target_never_passes_here(copy_bundle):
+    result = audit(copy_bundle("dcc-ecnn"), data=SAMPLE, variants=["fp32", "fp16-tensorrt"], checks=["clean"])
+    assert [candidate.verdict for candidate in result.candidates] == ["pass", "inconclusive"]
+    assert "only simulated" in result.candidates[1].reasons[0]
+    assert (result.eps, result.reference.robust) == (None, None)
+
+
+def test_training_images_are_left_out_or_else_withhold_the_pass(copy_bundle, sample, npz):
+    bundle, seen, unseen = copy_bundle("dcc-ecnn"), sample.train[:300], sample.test[:200]
+    result = audit(bundle, data=npz(seen.items, seen.labels), variants=["fp32"], checks=["clean"])
+    assert (result.verdict, result.samples) == ("inconclusive", 300)
+    assert "used in training" in result.candidates[0].reasons[0]
+
+    mixed = npz(np.concatenate([seen.items, unseen.items]), np.concatenate([seen.labels, unseen.labels]))
+    result = audit(bundle, data=mixed, variants=["fp32"], checks=["clean"])
+    assert (result.verdict, result.samples) == ("pass", 200)
+    assert "300" in result.notes[0]
+
+
+def test_data_sorted_by_class_is_sampled_across_classes(copy_bundle, sample, npz):
+    bundle, ordered = copy_bundle("dcc-ecnn"), sample.test[np.argsort(sample.test.labels != 6)]  # Shirts, the hardest.
+    part, whole = (
+        audit(bundle, data=npz(ordered.items, ordered.labels), checks=["clean"], samples=n) for n in (90, 1000)
+    )
+    assert part.reference.clean == pytest.approx(whole.reference.clean, abs=0.1)
+
+
+def test_one_image_is_enough_to_run(copy_bundle, sample, npz):
+    result = audit(copy_bundle("apode"), data=npz(sample.test.items[:1], sample.test.labels[:1]))
+    assert (result.verdict, result.samples) == ("inconclusive", 1)
+
+
+def test_a_read_only_bundle_is_audited_all_the_same(bundles, monkeypatch):
+    def refuse(*_):
+        raise OSError(30, "Read-only file system")
+
+    monkeypatch.setattr(run, "write_record", refuse)
+    result = audit(bundles["dcc-ecnn"], data=SAMPLE, variants=["fp32"], checks=["clean"])
+    assert result.verdict == "pass"
+    assert "Read-only" in result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eps": 8}, "did you mean 8/255"),
+        ({"eps": -0.1}, "from 0"),
+        ({"eps": float("nan")}, "from 0"),
+        ({"samples": 0}, "at least one"),
+        ({"checks": []}, "checks must be"),
+        ({"checks": ["clean", "robust"]}, "checks must be"),
+        ({"max_drop": 0}, "points"),
+        ({"variants": ["int4"]}, "no variant 'int4'"),
+    ],
+)
+def test_bad_options_are_refused(bundles, options, message):
+    with pytest.raises(InputError, match=message):
+        audit(bundles["apode"], data=SAMPLE, **options)

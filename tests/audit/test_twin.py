@@ -1,0 +1,59 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from onnx import helper
+
+from edgeproof.audit import Twin
+from edgeproof.export.graph import Graph
+from edgeproof.runtime import Bundle, InputError, InputShape
+from edgeproof.runtime.images import to_batch
+from edgeproof.train import load_checkpoint
+
+
+def gradient(model, images):
+    images = images.clone().requires_grad_()
+    return torch.autograd.grad(model(images)[:, 0].sum(), images)[0].flatten(1)
+
+
+@pytest.fixture
+def images(sample):
+    return torch.from_numpy(to_batch(sample.test.items[:32]))
+
+
+@pytest.mark.parametrize(
+    ("variant", "tolerance"),
+    [("reference", 1e-5), ("fp32", 1e-5), ("int8-cpu", 5e-3), ("int8-tensorrt", 5e-3), ("fp16-tensorrt", 5e-3)],
+)
+def test_the_twin_matches_onnx_runtime(bundles, model_name, images, variant, tolerance):
+    bundle = Bundle.open(bundles[model_name])
+    path = np.array([1, 0, 0, 1]) if bundle.variant(variant).takes_path else None
+    feeds = {"images": images.numpy()} | ({} if path is None else {"path": path})
+    expected = onnxruntime.InferenceSession(bundle.graph_file(variant)).run(None, feeds)[0]
+    assert np.abs(Twin(bundle.read_graph(variant))(images, path).numpy() - expected).mean() < tolerance
+
+
+def test_gradients_equal_pytorchs_and_pass_straight_through_rounding(bundles, checkpoints, model_name, images):
+    bundle, model = Bundle.open(bundles[model_name]), load_checkpoint(checkpoints[model_name]).model
+    paths = bundle.manifest.paths
+    expected = gradient((lambda x: model(x, paths.masks[0])) if paths else model, images)
+    for variant, least in [("fp32", 0.99), ("int8-cpu", 0.8), ("int8-tensorrt", 0.8)]:
+        found = gradient(Twin(bundle.read_graph(variant)), images)
+        assert torch.cosine_similarity(found, expected).mean() > least
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "message"),
+    [("Erf", {}, "it uses Erf"), ("MaxPool", {"kernel_shape": [2, 2], "ceil_mode": 1}, "MaxPool.*ceil_mode")],
+)
+def test_what_is_unsupported_is_named_up_front(op, attributes, message):
+    graph = Graph(InputShape(channels=1, height=4, width=4), 2)
+    graph.output = graph.add(op, "images", **attributes)
+    with pytest.raises(InputError, match=message):
+        Twin(graph.to_onnx().SerializeToString())
+
+
+def test_an_operator_from_another_domain_is_not_taken_for_the_standard_one():
+    node = helper.make_node("Relu", ["images"], ["logits"], domain="com.example")
+    with pytest.raises(InputError, match="it uses Relu"):
+        Twin(helper.make_model(helper.make_graph([node], "g", [], [])).SerializeToString())

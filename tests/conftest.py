@@ -1,0 +1,117 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from edgeproof.cli import main
+from edgeproof.datasets import SAMPLE, Fingerprints, load_dataset
+from edgeproof.export import export
+from edgeproof.runtime import InputShape
+from edgeproof.runtime.schema import DataUse
+from edgeproof.train import Checkpoint, CheckpointInfo, save_checkpoint, train
+from edgeproof.train.models import ApodeConfig, DccEcnnConfig, build_model
+from edgeproof.train.recipes import PRESETS, Preset
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+# The real structures, at sizes that learn the sample in seconds.
+TINY = {
+    "apode": ApodeConfig(channels=16, groups=4, downsamplings=2, steps=4),
+    "dcc-ecnn": DccEcnnConfig(stem_channels=16, growth=8, depths=(1, 2, 3)),
+}
+GREY = InputShape(channels=1, height=28, width=28)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if "EDGEPROOF_TEST_DATA" not in os.environ:
+        pytest.skip("set EDGEPROOF_TEST_DATA to a folder that holds data/mnist and data/cifar10")
+    return Path(os.environ["EDGEPROOF_TEST_DATA"]) / "data"
+
+
+@pytest.fixture(scope="session")
+def sample():
+    return load_dataset(SAMPLE)
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, config in TINY.items():
+            patch.setitem(PRESETS[name], "small", Preset(config, PRESETS[name]["small"].recipe))
+            train(name, data=SAMPLE, out=folder / f"{name}.safetensors", epochs=3, augment=False, device="cpu")
+    return {name: folder / f"{name}.safetensors" for name in TINY}
+
+
+@pytest.fixture(scope="session")
+def bundles(checkpoints, tmp_path_factory):
+    """Shared by every test, so not to be changed: `copy_bundle` gives a private one."""
+    folder = tmp_path_factory.mktemp("bundles")
+    return {name: export(file, out=folder / name, data=SAMPLE).bundle for name, file in checkpoints.items()}
+
+
+@pytest.fixture
+def copy_bundle(bundles, tmp_path):
+    return lambda name: Path(shutil.copytree(bundles[name], tmp_path / f"{name}-copy"))
+
+
+@pytest.fixture(params=list(TINY))
+def model_name(request):
+    return request.param
+
+
+@pytest.fixture
+def untrained(tmp_path):
+    """Writes a checkpoint with seeded random weights, which `edit` may change first."""
+
+    def write(config, shape=GREY, edit=None):
+        torch.manual_seed(0)
+        model = build_model(config, shape, 10).eval()
+        if edit:
+            with torch.no_grad():
+                edit(model)
+        info = CheckpointInfo(
+            model=config,
+            input=shape,
+            classes=tuple("0123456789"),
+            training=DataUse(source="none", images=0, split_seed=None),
+            recipe=PRESETS[config.name]["small"].recipe,
+            seed=0,
+        )
+        save_checkpoint(Checkpoint(info, model, Fingerprints()), tmp_path / "untrained.safetensors", force=True)
+        return tmp_path / "untrained.safetensors"
+
+    return write
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def write(images, labels=None, name="data.npz", **others):
+        labels = np.arange(len(images)) % 10 if labels is None else labels
+        np.savez(tmp_path / name, images=images, labels=labels, **others)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,121 @@
+import os
+
+import numpy as np
+import pytest
+
+from edgeproof.datasets import SAMPLE, Fingerprints
+from edgeproof.export import ExportError, export, unroll
+from edgeproof.export.variants import plan_variants
+from edgeproof.runtime import Bundle, InputError
+from edgeproof.train import train
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_the_default_bundle(bundles, model_name):
+    graphs = ["reference", "fp32", "int8-cpu", "fp16-tensorrt", "int8-tensorrt"]
+    assert list(Bundle.open(bundles[model_name]).manifest.variants) == graphs
+    assert set(contents(bundles[model_name])) == {"manifest.json", "fingerprints.bin", *(f"{g}.onnx" for g in graphs)}
+
+
+@pytest.mark.parametrize(
+    ("targets", "precisions", "has_data", "names"),
+    [
+        ([], [], False, ["fp32", "fp16-tensorrt"]),
+        (["cpu"], [], True, ["fp32", "int8-cpu"]),
+        ([], ["fp32"], True, ["fp32"]),
+        ([], ["int8"], True, ["fp32", "int8-cpu", "int8-tensorrt"]),
+        (["cpu"], ["fp16"], False, ["fp32", "fp16-cpu"]),
+    ],
+)
+def test_options_choose_the_variants(targets, precisions, has_data, names):
+    assert [plan.name for plan in plan_variants(targets, precisions, has_data=has_data)] == names
+
+
+def test_the_same_seed_gives_identical_files_and_another_a_new_path(checkpoints, bundles, tmp_path):
+    first = contents(bundles["apode"])
+    assert contents(export(checkpoints["apode"], out=tmp_path / "same", data=SAMPLE).bundle) == first
+    other = contents(export(checkpoints["apode"], out=tmp_path / "other", path_seed=1).bundle)
+    assert other["fp32.onnx"] != first["fp32.onnx"]
+    assert other["reference.onnx"] == first["reference.onnx"]
+
+
+def test_a_graph_that_differs_from_pytorch_fails_the_export(checkpoints, tmp_path, monkeypatch):
+    append = unroll._FoldedLayer.append
+    monkeypatch.setattr(unroll._FoldedLayer, "append", lambda self, g, z, t, pick: append(self, g, z, t + 0.05, pick))
+    with pytest.raises(ExportError, match="differs from PyTorch"):
+        export(checkpoints["apode"], out=tmp_path / "bundle")
+    assert not list(tmp_path.iterdir())
+
+
+def with_one_bright(images, dtype):
+    mixed = images / 255
+    mixed[7] *= 255
+    return mixed.astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda images: images[:1], "only one"),
+        (lambda images: images[[0] * 100], "only one"),
+        (np.zeros_like, "blank"),
+        (lambda images: np.full_like(images, 200), "blank"),
+        (lambda images: with_one_bright(images, np.float32), "image 7 runs from 0 to 2"),
+        (lambda images: with_one_bright(images, np.uint8), r"scaled to \[0, 1\]"),
+    ],
+)
+def test_bad_calibration_data_is_refused_with_the_cause(checkpoints, sample, npz, tmp_path, spoil, cause):
+    with pytest.raises(InputError, match=cause):
+        export(checkpoints["apode"], out=tmp_path / "bundle", data=npz(spoil(sample.train.items[:100])))
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_calibration_leaves_the_images_held_out_from_training_unseen(sample, npz, tmp_path):
+    data = npz(sample.train.items[:100], sample.train.labels[:100])
+    held_out = train("dcc-ecnn", data=data, out=tmp_path / "model", epochs=1, seed=5).test_images
+    bundle = export(tmp_path / "model", out=tmp_path / "bundle", data=data, targets=["cpu"]).bundle
+    seen = Fingerprints(Bundle.open(bundle).read_fingerprints())
+    assert (~seen.contains(sample.train.items[:100])).sum() == held_out > 0
+
+
+def test_calibration_images_are_remembered(checkpoints, sample, npz, tmp_path):
+    bundle = export(checkpoints["apode"], out=tmp_path / "b", data=npz(sample.test.items[:50]), targets=["cpu"]).bundle
+    assert Fingerprints(Bundle.open(bundle).read_fingerprints()).contains(sample.test.items).sum() == 40
+
+
+def test_only_force_replaces_a_bundle(checkpoints, copy_bundle):
+    bundle = copy_bundle("apode")
+    before = contents(bundle)
+    with pytest.raises(InputError, match="--force"):
+        export(checkpoints["dcc-ecnn"], out=bundle)
+    assert contents(bundle) == before
+    export(checkpoints["dcc-ecnn"], out=bundle, force=True)
+    assert Bundle.open(bundle).manifest.provenance.model == "dcc-ecnn"
+    assert "int8-cpu.onnx" not in contents(bundle)
+    assert list(bundle.parent.iterdir()) == [bundle]
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "audits/notes.txt"])
+def test_force_never_deletes_the_users_own_files(checkpoints, copy_bundle, name):
+    bundle = copy_bundle("apode")
+    (bundle / name).parent.mkdir(exist_ok=True)
+    (bundle / name).write_text("mine")
+    with pytest.raises(InputError, match=r"notes\.txt"):
+        export(checkpoints["apode"], out=bundle, force=True)
+    assert (bundle / name).read_text() == "mine"
+
+
+def test_a_full_disk_leaves_the_old_bundle_whole(checkpoints, copy_bundle, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    bundle = copy_bundle("apode")
+    before = contents(bundle)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        export(checkpoints["dcc-ecnn"], out=bundle, force=True)
+    assert contents(bundle) == before
+    assert list(bundle.parent.iterdir()) == [bundle]

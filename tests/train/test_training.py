@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from edgeproof.datasets import SAMPLE
+from edgeproof.runtime import InputError, RequirementError
+from edgeproof.runtime.images import to_batch
+from edgeproof.train import load_checkpoint, train
+from edgeproof.train.augment import add_noise, crop_flip_rotate
+from edgeproof.train.loop import accuracy, as_input
+from edgeproof.train.recipes import PRESETS
+
+
+@pytest.fixture
+def few(npz, sample):
+    return npz(sample.train.items[:60], sample.train.labels[:60])
+
+
+def test_training_learns_and_the_checkpoint_describes_it(checkpoints, model_name, sample):
+    checkpoint = load_checkpoint(checkpoints[model_name])
+    assert accuracy(checkpoint.model, torch.tensor(sample.test.items), torch.tensor(sample.test.labels)) > 0.65
+    assert checkpoint.info.classes == sample.classes
+    assert checkpoint.fingerprints.contains(sample.train.items).all()
+    assert not checkpoint.fingerprints.contains(sample.test.items).any()
+
+
+def test_a_seed_repeats_a_run_and_leaves_the_callers_generator_alone(few, model_name, tmp_path):
+    before = torch.get_rng_state()
+    weights = []
+    for index, seed in enumerate([1, 1, 2]):
+        train(model_name, data=few, out=tmp_path / str(index), epochs=1, seed=seed, device="cpu")
+        weights.append(load_checkpoint(tmp_path / str(index)).model.head[-1].weight)
+    assert torch.equal(weights[0], weights[1])
+    assert not torch.equal(weights[0], weights[2])
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_data_with_no_splits_is_split_by_the_recorded_seed(few, tmp_path):
+    result = train("dcc-ecnn", data=few, out=tmp_path / "model", epochs=1, seed=7)
+    assert result.info.training.split_seed == 7
+    assert result.info.training.images + result.test_images == 60
+    assert 9 <= result.test_images <= 15
+
+
+def test_photos_of_mixed_sizes_train_at_one_size(tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(8):
+        file = tmp_path / "photos" / "ab"[index % 2] / f"{index}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(40 + index, 200, 3), dtype=np.uint8)).save(file)
+    info = train("dcc-ecnn", data=tmp_path / "photos", out=tmp_path / "model", epochs=1).info
+    assert (info.input.chw, info.classes) == ((3, 32, 32), ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "epochs"),
+        ({"size": 8}, "at least 16 pixels"),
+        ({"preset": "huge"}, "no preset"),
+        ({"learning_rate": 1e30, "epochs": 5}, "lower --learning-rate"),
+    ],
+)
+def test_bad_options_are_refused_and_nothing_is_written(few, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        train("dcc-ecnn", data=few, out=tmp_path / "model", **options)
+    assert [file.name for file in tmp_path.iterdir()] == [few.name]
+
+
+def test_one_class_is_refused(npz, sample, tmp_path):
+    with pytest.raises(InputError, match="only one class"):
+        train("apode", data=npz(sample.train.items[:20], np.full(20, 3)), out=tmp_path / "model")
+
+
+def test_missing_cuda_is_an_error_and_not_a_fallback(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RequirementError, match="no GPU"):
+        train("apode", data=SAMPLE, out=tmp_path / "model", device="cuda")
+
+
+@pytest.mark.gpu
+def test_training_uses_cuda_when_present(model_name, tmp_path):
+    result = train(model_name, data=SAMPLE, out=tmp_path / "model", epochs=4)
+    assert result.device == "cuda"
+    assert result.test_accuracy > 0.7
+    assert load_checkpoint(tmp_path / "model").model(torch.rand(1, 1, 28, 28)).isfinite().all()
+
+
+def test_training_and_the_runtime_make_the_same_tensor():
+    pixels = np.arange(768, dtype=np.uint8).reshape(1, 16, 16, 3)
+    np.testing.assert_array_equal(as_input(torch.tensor(pixels)), to_batch(pixels))
+
+
+@pytest.mark.parametrize(
+    ("model", "scheduler"),
+    [
+        ("apode", lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 60, 90], 0.2)),
+        ("dcc-ecnn", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)),
+    ],
+)
+def test_the_papers_schedules_match_torchs(model, scheduler):
+    recipe = PRESETS[model]["paper"].recipe
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=recipe.learning_rate)
+    schedule = scheduler(optimizer)
+    for epoch in range(recipe.epochs):
+        assert recipe.rate_at(epoch / recipe.epochs) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+
+
+def test_half_of_the_images_get_noise_at_one_of_three_strengths():
+    noisy = add_noise(torch.full((600, 3, 32, 32), 0.5), torch.Generator().manual_seed(0))
+    levels, counts = (noisy.std(dim=(1, 2, 3)) * 255 / 5).round().mul(5).unique(return_counts=True)
+    assert levels.tolist() == [0, 15, 25, 35]
+    assert counts.tolist() == pytest.approx([300, 100, 100, 100], abs=35)
+
+
+def test_about_half_of_the_images_are_mirrored_and_none_is_blurred():
+    images = torch.zeros(200, 1, 24, 32)
+    images[..., :16] = 1
+    moved = crop_flip_rotate(images, torch.Generator().manual_seed(0))
+    assert moved.unique().tolist() == [0, 1]
+    assert (moved[:, 0, 12, 8] + moved[:, 0, 12, 23] == 1).all()
+    assert 70 < moved[:, 0, 12, 8].sum() < 130

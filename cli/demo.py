@@ -16,8 +16,8 @@ from ..runtime.progress import Progress, silent
 from ..train import train
 
 # A run this short does not overfit, so DCC-ECNN's augmentation would only slow its learning.
-EPOCHS_AND_AUGMENTATION = {"apode": (7, True), "dcc-ecnn": (4, False)}
-AUDITED_IMAGES = 1000
+EPOCHS_AND_AUGMENTATION = {"apode": (6, True), "dcc-ecnn": (4, False)}
+AUDITED_IMAGES = 500
 _CLASSIFIED_IMAGES = 4
 
 

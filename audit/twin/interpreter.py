@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...runtime.errors import InputError
 from ...runtime.manifest import EulerPath
-from .operators import OPERATORS
+from .operators import OPERATORS, round_trip
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,16 @@ class Twin:
         self._name, self._output = name, graph.output[0].name
         self._constants = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in graph.initializer}
         self._steps: list[_Step] = []
+        producers = {node.output[0]: node for node in graph.node}
         for node in graph.node:
             step = _Step(partial(OPERATORS[node.op_type], **_attributes(node)), tuple(node.input), node.output[0])
             if all(name in self._constants for name in step.inputs):
                 self._constants[step.output] = self._apply(step, self._constants)
+            elif self._undoes(node, source := producers.get(node.input[0], node)):
+                self._steps.append(_Step(round_trip, tuple(source.input), step.output))
             else:
                 self._steps.append(step)
+        self._steps = self._needed_for(self._output)
         self._last_reader = {name: step for step in self._steps for name in step.inputs}
 
     def __call__(self, images: Tensor, path: EulerPath | None = None) -> Tensor:
@@ -52,6 +56,20 @@ class Twin:
                 if self._last_reader[name] is step and name != self._output:
                     values.pop(name, None)
         return values[self._output]
+
+    def _undoes(self, node: onnx.NodeProto, source: onnx.NodeProto) -> bool:
+        """Whether `node` dequantizes what `source` quantized, with the same single scale."""
+        pair = (source.op_type, node.op_type) == ("QuantizeLinear", "DequantizeLinear")
+        scale = self._constants.get(node.input[1]) if pair and source.input[1:] == node.input[1:] else None
+        return scale is not None and scale.ndim == 0
+
+    def _needed_for(self, output: str) -> list[_Step]:
+        needed, steps = {output}, []
+        for step in reversed(self._steps):
+            if step.output in needed:
+                needed.update(step.inputs)
+                steps.append(step)
+        return steps[::-1]
 
     def _apply(self, step: _Step, values: dict[str, Tensor]) -> Tensor:
         try:

@@ -42,6 +42,16 @@ def dequantize(x: Tensor, scale: Tensor, zero: Tensor, *, axis: int = 1) -> Tens
     return (x.to(scale.dtype) - _along(zero, axis, x)) * _along(scale, axis, x)
 
 
+def round_trip(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """QuantizeLinear and then DequantizeLinear with one scale, in a third of the passes over memory."""
+    limits, step = torch.iinfo(zero.dtype), float(scale)
+    # A little past the grid's ends, so that a value right on one, such as a black pixel, keeps its gradient.
+    low, high = limits.min - int(zero) - 0.4, limits.max - int(zero) + 0.4
+    clipped = functional.hardtanh(x, low * step, high * step)
+    clipped.detach().div_(step).round_().mul_(step)  # Out of autograd's sight, and so straight-through.
+    return clipped
+
+
 def _padding(pads: Sequence[int]) -> tuple[int, int]:
     top, left, bottom, right = pads
     if (top, left) != (bottom, right):

@@ -1,16 +1,12 @@
 """The audit proper: measure models side by side, on a growing sample, until each has a verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from ..runtime.progress import Progress
 from ..runtime.verdict import ALPHA, Check, Drop, Terms, Verdict, decide, paired_drop
 from . import doubts
-from .measure import Tally, measure
-from .sampling import Sampler
 from .subject import Subject
+from .tally import Tally, Values
 
 
 @dataclass(frozen=True)
@@ -26,43 +22,31 @@ class Judgement:
 class Comparison:
     tallies: dict[Subject, Tally]
     judgements: dict[Subject, Judgement]
+    doubts: dict[Subject, list[str]]
     alpha: float
 
 
 def compare(
-    reference: Subject,
-    candidates: Sequence[Subject],
-    sampler: Sampler,
-    terms: Terms,
-    *,
-    sizes: Sequence[int],
-    batch: int,
-    known_doubts: Mapping[Subject, Sequence[str]],
-    generator: torch.Generator,
-    progress: Progress,
+    subjects: Sequence[Subject], grow: Callable[[int], Iterable[Sequence[Values]]], terms: Terms, sizes: Sequence[int]
 ) -> Comparison:
-    """A doubt about the reference, known beforehand or found here, is one about every candidate."""
-    tallies = {subject: Tally() for subject in (reference, *candidates)}
-    alpha = ALPHA / len(sizes)
-    judgements: dict[Subject, Judgement] = {}
-    for size in sizes:
-        progress("auditing", sampler.taken, size)
-        while drawn := sampler.take(min(batch, size - sampler.taken)):
-            measure(tallies, *drawn, checks=terms.checks, eps=terms.eps, generator=generator)
-            progress("auditing", sampler.taken, size)
+    """`grow` measures every subject on further chunks, up to a sample size. The first subject is the reference.
 
-        found = {subject: list(known_doubts.get(subject, ())) for subject in tallies}
-        found[reference] += doubts.about_the_question(tallies[reference], terms, reference.engine.classes)
-        if terms.eps is not None:
-            for subject, tally in tallies.items():
-                found[subject] += doubts.about_the_attack(subject.name, tally)
-        judgements = {
-            candidate: judge(tallies[reference], tallies[candidate], terms, alpha, found[reference] + found[candidate])
-            for candidate in candidates
-        }
+    A doubt about the reference is one about every candidate.
+    """
+    reference, *candidates = subjects
+    tallies, alpha = {subject: Tally() for subject in subjects}, ALPHA / len(sizes)
+    judgements: dict[Subject, Judgement] = {}
+    found: dict[Subject, list[str]] = {}
+    for size in sizes:
+        for measured in grow(size):
+            for tally, values in zip(tallies.values(), measured, strict=True):
+                tally.add(values)
+        found = {s: [*s.doubts, *doubts.about_the_attack(s.name, tally)] for s, tally in tallies.items()}
+        shared = [*doubts.about_the_question(tallies[reference], terms, reference.engine.classes), *found[reference]]
+        judgements = {c: judge(tallies[reference], tallies[c], terms, alpha, shared + found[c]) for c in candidates}
         if all(judgement.final for judgement in judgements.values()):
             break
-    return Comparison(tallies, judgements, alpha)
+    return Comparison(tallies, judgements, found, alpha)
 
 
 def judge(reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts: Sequence[str]) -> Judgement:

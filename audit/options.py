@@ -1,29 +1,80 @@
 """Checking an audit's options before any work is done."""
 
 from collections.abc import Sequence
-from typing import get_args
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
+from ..perturb import Threat
 from ..runtime.errors import InputError
-from ..runtime.verdict import Check, Effort, Terms
+from ..runtime.verdict import Check, Effort, Norm, PixelGrid, Terms
+
+NamedAttack = Literal["paper", "arc"]
 
 ALL_CHECKS: tuple[Check, ...] = get_args(Check)
 
+_LARGEST_L2 = 1000
 
-def check_terms(eps: float | None, effort: Effort, checks: Sequence[Check], max_drop: float) -> Terms:
-    """`max_drop` is in points. The terms have no eps yet if none was given."""
-    if eps is not None and not 0 <= eps < 1:
+
+@dataclass(frozen=True)
+class Options:
+    terms: Terms
+    """They have no eps yet if none was given."""
+    attacks: tuple[NamedAttack, ...] = ()
+    samples: int | None = None
+    seed: int = 0
+
+    @property
+    def attacked(self) -> bool:
+        return "adversarial" in self.terms.checks
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.terms.eps or 0, self.terms.norm, self.terms.pixels == "uint8")
+
+    def with_terms(self, **changes: object) -> "Options":
+        return replace(self, terms=self.terms.model_copy(update=changes))
+
+
+def check_options(
+    *,
+    eps: float | None = None,
+    norm: Norm = "linf",
+    pixels: PixelGrid = "float",
+    effort: Effort = "standard",
+    attacks: Sequence[NamedAttack] = (),
+    checks: Sequence[Check] = ALL_CHECKS,
+    max_drop: float = 2.0,
+    samples: int | None = None,
+    seed: int = 0,
+) -> Options:
+    """`max_drop` is in points."""
+    choices = [("norm", Norm, norm), ("pixel grid", PixelGrid, pixels), ("effort", Effort, effort)]
+    for kind, known, chosen in (*choices, *(("attack", NamedAttack, name) for name in attacks)):
+        if chosen not in get_args(known):
+            raise InputError(f"there is no {kind} {chosen!r}; choose from: {', '.join(get_args(known))}")
+    if eps is not None and norm == "linf" and not 0 <= eps < 1:
         hint = f"; did you mean {eps:g}/255?" if 1 <= eps < 255 else ""
         raise InputError(f"eps is a share of the pixel range, from 0 to below 1, and is {eps:g}{hint}")
-    if effort != "quick":
-        raise InputError(f"this edgeproof has no effort {effort!r}; it has: quick")
+    if eps is not None and not 0 <= eps <= _LARGEST_L2:
+        raise InputError(f"an L2 eps is a length with pixels in [0, 1], from 0 to {_LARGEST_L2}, and is {eps:g}")
     if not checks or not set(checks) <= set(ALL_CHECKS):
         raise InputError(f"the checks must be some of {','.join(ALL_CHECKS)}, not {','.join(checks)!r}")
+    if attacks and "adversarial" not in checks:
+        raise InputError(f"the {attacks[0]} attack needs the adversarial check")
+    if "arc" in attacks and norm != "linf":
+        raise InputError("the arc attack is for the linf norm only")
     if not 0 < max_drop <= 20:
         raise InputError(f"the allowed drop is in points of accuracy, above 0 and up to 20, and is {max_drop:g}")
-    return Terms(
+    if samples is not None and samples < 1:
+        raise InputError(f"an audit needs at least one image, not {samples}")
+    if seed < 0:
+        raise InputError(f"the seed cannot be negative, and is {seed}")
+    terms = Terms(
         eps=eps if "adversarial" in checks else None,
-        norm="linf",
+        norm=norm,
+        pixels=pixels,
         effort=effort,
         checks=tuple(check for check in ALL_CHECKS if check in checks),
         max_drop=max_drop / 100,
     )
+    return Options(terms, tuple(name for name in get_args(NamedAttack) if name in attacks), samples, seed)

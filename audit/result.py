@@ -1,10 +1,46 @@
-"""What an audit found. `--json` prints exactly this; accuracies and drops are fractions."""
+"""What an audit found. `--json` prints exactly this; accuracies, errors and drops are fractions."""
 
 from typing import Literal
 
 from ..runtime.engines import EngineIdentity
 from ..runtime.schema import Record
 from ..runtime.verdict import Check, Drop, Terms, Verdict
+
+
+class CorruptionErrors(Record):
+    """Error rates on the corrupted copies that were drawn."""
+
+    by_severity: dict[str, tuple[float | None, ...]]
+    by_corruption: dict[str, float]
+    by_group: dict[str, float]
+    mce: float | None
+    """The plain mean over the 15 corruptions. None unless each of them was drawn."""
+    relative_mce: float | None
+    """The mean of each corruption's error divided by the reference's."""
+
+
+class ClassAccuracy(Record):
+    name: str
+    images: int
+    clean: float
+    robust: float | None
+
+
+class WorstClass(Record):
+    name: str
+    check: Check
+    images: int
+    reference: float
+    candidate: float
+    drop: Drop
+
+
+class WorstCorruption(Record):
+    """Accuracies under the corruption that cost a candidate most."""
+
+    name: str
+    reference: float
+    candidate: float
 
 
 class Measurement(Record):
@@ -14,11 +50,19 @@ class Measurement(Record):
     latency_ms: float
     """The median time of a call with one image."""
     clean: float
-    noise: float | None
-    fgsm: float | None
-    pgd: float | None
+    corrupted: float | None
     robust: float | None
     """Against each image's worst example from any attack on any model. A stronger attack may find less."""
+    after: dict[str, float]
+    """The accuracy left after each attack, in the order in which they ran."""
+    alone: dict[str, float]
+    """The accuracy under FGSM, and under each attack that was asked for by name, by itself."""
+    curve: tuple[tuple[float, float], ...]
+    """Pairs of an eps and the accuracy there, from a short attack on a few images. Measured for the report only."""
+    by_class: tuple[ClassAccuracy, ...]
+    corruption_errors: CorruptionErrors | None
+    doubts: tuple[str, ...]
+    """Why its figures may be too good."""
 
 
 class Candidate(Measurement):
@@ -26,6 +70,8 @@ class Candidate(Measurement):
     drops: dict[Check, Drop]
     reasons: tuple[str, ...]
     """Why the verdict is not a pass."""
+    worst_class: WorstClass | None
+    worst_corruption: WorstCorruption | None
 
 
 class NotAudited(Record):
@@ -38,14 +84,27 @@ class AuditResult(Record):
     verdict: Verdict | None
     """The worst of the candidates' verdicts."""
     samples: int
+    curve_images: int
     eps: float | None
     terms: Terms
     alpha: float
     """The error rate of each bound: 5%, shared between the planned sample sizes."""
     seed: int
     data: str
+    corruptions: Literal["re-created", "CIFAR-10-C"] | None
     engine: EngineIdentity
+    twin_device: str | None
     reference: Measurement
     candidates: tuple[Candidate, ...]
     not_audited: tuple[NotAudited, ...]
     notes: tuple[str, ...]
+
+    @property
+    def models(self) -> tuple[Measurement, ...]:
+        return self.reference, *self.candidates
+
+    @property
+    def attacks(self) -> list[str]:
+        """Those that ran on any model, in order."""
+        fullest = sorted((model.after for model in self.models), key=len, reverse=True)
+        return list(dict.fromkeys(attack for after in fullest for attack in after))

@@ -1,194 +1,125 @@
-"""From a bundle and a data set to an audit's result."""
+"""From a bundle or an ONNX file, and a data set, to an audit's result and its files."""
 
 import os
-import statistics
-from collections.abc import Iterator, Sequence
-from datetime import datetime, timezone
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from ..datasets import Fingerprints, load_dataset
+from ..datasets import load_dataset
 from ..runtime import Bundle, InputError
 from ..runtime.atomic import check_writable, write_file
-from ..runtime.engines import Engine, find_backend
-from ..runtime.manifest import REFERENCE
-from ..runtime.progress import Progress, silent
-from ..runtime.records import AuditRecord, write_record
-from ..runtime.verdict import Check, Effort, overall
-from .budget import halving_eps
-from .compare import compare
-from .doubts import about_the_twin
-from .measure import Tally
-from .options import ALL_CHECKS, check_terms
-from .result import AuditResult, Candidate, Measurement, NotAudited
-from .sampling import Sampler, planned_sizes
-from .subject import Subject
-from .twin import Twin
+from ..runtime.bundle import sha256
+from ..runtime.engines import CpuEngine, find_backend
+from ..runtime.progress import Progress, Remark, silent
+from ..runtime.verdict import Check, Effort, Norm, PixelGrid
+from ..runtime.words import printable
+from .evidence import EVIDENCE_FILE, write_evidence
+from .files.classes import Classes
+from .files.interface import Layout, Preprocessing
+from .journal import Journal
+from .lineup import bundle_lineup, file_lineup, keep_verdicts
+from .options import ALL_CHECKS, NamedAttack, check_options
+from .report import as_html, as_markdown, lost_images
+from .result import AuditResult
+from .session import Session
 
 RESULT_FILE = "audit.json"
+REPORT_FILE = "report.html"
+SUMMARY_FILE = "summary.md"
 
-# The twin keeps every activation for the backward pass, so its batch shrinks as the images grow.
-_BATCH_PIXELS = 100_000
-_LATENCY_ROUNDS = 50
+
+def unused_folder(model: Path, options: str) -> Path:
+    """Where an audit goes when no folder is named. The same options find an unfinished one again."""
+    stem = f"{model.resolve().stem[:100]}-{sha256(options.encode(errors='replace'))[:6]}"
+    folders = (Path("edgeproof-audits") / f"{stem}-{number}" for number in count(1))
+    return next(folder for folder in folders if not (folder / RESULT_FILE).exists())
 
 
 def audit(
-    bundle: str | os.PathLike[str],
+    model: str | os.PathLike[str],
     *,
     data: str | os.PathLike[str],
+    reference: str | os.PathLike[str] | None = None,
     variants: Sequence[str] = (),
     eps: float | None = None,
+    norm: Norm = "linf",
+    pixels: PixelGrid = "float",
     samples: int | None = None,
-    effort: Effort = "quick",
+    effort: Effort = "standard",
+    attacks: Sequence[NamedAttack] = (),
     checks: Sequence[Check] = ALL_CHECKS,
+    cifar10_c: str | os.PathLike[str] | None = None,
     max_drop: float = 2.0,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    resize: int | None = None,
+    crop: int | None = None,
+    layout: Layout | None = None,
+    classes: Classes = None,
     backend: str | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
+    remark: Remark = lambda line: None,
 ) -> AuditResult:
-    """Compare a bundle's variants with its reference, and keep the verdicts in the bundle.
+    """Compare a bundle's variants with its reference, or an ONNX file with `reference`; or measure one file.
 
-    By default: every variant that runs here as deployed, on a sample that grows until each has a verdict,
-    at an `eps` that halves the reference's accuracy. `max_drop` is in points.
+    By default: every variant that runs here as deployed, on a sample that grows until each has a verdict, at an `eps`
+    that halves the reference's accuracy. `max_drop` is in points. `mean` to `classes` describe ONNX files.
+    A bundle keeps the verdicts. The folder `out` gets the report and the evidence, and lets an audit resume.
     """
-    terms = check_terms(eps, effort, checks, max_drop)
-    if samples is not None and samples < 1:
-        raise InputError(f"an audit needs at least one image, not {samples}")
-    if out is not None:
-        check_writable(Path(out) / RESULT_FILE)
-    opened, engine_type = Bundle.open(bundle), find_backend(backend)
-    manifest, shape = opened.manifest, opened.manifest.input
-    foreign = {n: v.target for n, v in manifest.variants.items() if v.target not in (None, engine_type.target)}
-    names = list(dict.fromkeys(variants)) or [n for n in manifest.variants if n != REFERENCE and n not in foreign]
-
-    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    subjects = [_open_subject(opened, name, engine_type, rng) for name in (REFERENCE, *names)]
-    reference, *candidates = subjects
-    doubts: dict[Subject, list[str]] = {subject: [] for subject in subjects}
-    for subject in candidates:
-        if subject.name in foreign:
-            doubts[subject].append(f"it is made for {foreign[subject.name]}, and was only simulated on this backend")
-
-    dataset = load_dataset(data)
-    split, seen = dataset.audit_split(manifest.classes), Fingerprints(opened.read_fingerprints())
-    batch = max(4, min(128, _BATCH_PIXELS // (shape.height * shape.width)))
-    # Drawn in an order of its own, so that choosing eps is not fitted to the first images audited.
-    trial = Sampler(split, shape, seen, seed + 1).take(batch)
-    if trial is None:
-        doubts[reference].append("every image in this data was used in training or calibration")
-        seen = Fingerprints()
-        trial = Sampler(split, shape, seen, seed + 1).take(batch)
-        assert trial is not None
-    notes = []
-    if "adversarial" in terms.checks:
-        for subject in subjects:
-            doubts[subject] += about_the_twin(subject, trial[0])
-        if terms.eps is None:
-            progress("choosing eps", 0, 1)
-            terms = terms.model_copy(update={"eps": halving_eps(reference, *trial, generator)})
-            progress("choosing eps", 1, 1)
-            notes.append("eps was chosen to leave the reference about half of its accuracy; --eps sets your own")
-
-    sampler = Sampler(split, shape, seen, seed)
-    found = compare(
-        reference,
-        candidates,
-        sampler,
-        terms,
-        sizes=planned_sizes(len(split), samples),
-        batch=batch,
-        known_doubts=doubts,
-        generator=generator,
-        progress=progress,
-    )
-    latencies = _latencies(subjects, trial[0][:1])
-    measured = {s: _measurement(opened, s.name, found.tallies[s], latencies[s]) for s in subjects}
-    result = AuditResult(
-        verdict=overall(judgement.verdict for judgement in found.judgements.values()),
-        samples=sampler.taken,
-        eps=terms.eps,
-        terms=terms,
-        alpha=found.alpha,
+    options = check_options(
+        eps=eps,
+        norm=norm,
+        pixels=pixels,
+        effort=effort,
+        attacks=attacks,
+        checks=checks,
+        max_drop=max_drop,
+        samples=samples,
         seed=seed,
-        data=dataset.name,
-        engine=engine_type.identity(),
-        reference=measured[reference],
-        candidates=tuple(
-            Candidate(**dict(measured[subject]), verdict=j.verdict, drops=j.drops, reasons=j.reasons)
-            for subject, j in found.judgements.items()
-        ),
-        not_audited=tuple(
-            NotAudited(name=name, reason=f"it needs {foreign[name]}" if name in foreign else "it was not asked for")
-            for name in manifest.variants
-            if name not in (REFERENCE, *names)
-        ),
-        notes=(*notes, *_sampling_notes(sampler, samples)),
     )
-    return _keep(result, opened, out)
-
-
-def _open_subject(bundle: Bundle, name: str, backend: type[Engine], rng: np.random.Generator) -> Subject:
-    variant, engine = bundle.variant(name), bundle.open_engine(name, backend)
-    paths = bundle.manifest.paths if variant.takes_path else None
-    return Subject(name, variant.precision, engine, Twin(bundle.read_graph(name), name), paths, rng)
-
-
-def _latencies(subjects: Sequence[Subject], image: Tensor) -> dict[Subject, float]:
-    """In turns, so that a busy machine slows every model alike."""
-    rounds = [
-        [s.engine.latency_ms(image.numpy(), s.draw_paths(1)[0]) for s in subjects] for _ in range(_LATENCY_ROUNDS)
-    ]
-    return dict(zip(subjects, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-
-
-def _measurement(bundle: Bundle, name: str, tally: Tally, latency_ms: float) -> Measurement:
-    return Measurement(
-        name=name,
-        sha256=bundle.variant(name).sha256,
-        bytes=bundle.graph_file(name).stat().st_size,
-        latency_ms=latency_ms,
-        clean=float(tally["clean"].mean()),
-        noise=tally.mean("corruption"),
-        fgsm=tally.mean("fgsm"),
-        pgd=tally.mean("pgd"),
-        robust=tally.mean("adversarial"),
+    model, folder, given = (
+        Path(model),
+        None if out is None else Path(out),
+        Preprocessing(mean, std, resize, crop, layout),
     )
-
-
-def _sampling_notes(sampler: Sampler, asked: int | None) -> Iterator[str]:
-    if sampler.seen:
-        yield f"images left out because training or calibration used them: {sampler.seen:,}"
-    if sampler.repeated:
-        yield f"images left out as copies of others: {sampler.repeated:,}"
-    if asked is not None and sampler.taken < asked:
-        yield f"the data has only {sampler.taken:,} of the {asked:,} images asked for"
-
-
-def _keep(result: AuditResult, bundle: Bundle, out: str | os.PathLike[str] | None) -> AuditResult:
-    """Write the verdicts into the bundle, and the whole result into `out`."""
-    try:
-        for candidate in result.candidates:
-            record = AuditRecord(
-                created=datetime.now(timezone.utc),
-                variant=candidate.name,
-                sha256=candidate.sha256,
-                reference_sha256=result.reference.sha256,
-                engine=result.engine,
-                terms=result.terms,
-                samples=result.samples,
-                verdict=candidate.verdict,
-                reasons=candidate.reasons,
-                drops=candidate.drops,
-                latency_ms=candidate.latency_ms,
+    if folder:
+        check_writable(folder / RESULT_FILE)
+    engine = find_backend(backend)
+    if model.is_file() or model.suffix.lower() == ".onnx":
+        if variants or engine is not CpuEngine:
+            raise InputError("an ONNX file has no variants, and runs on the cpu backend: export it to get others")
+        bundle, dataset = None, load_dataset(data)
+        lineup = file_lineup([model] if reference is None else [Path(reference), model], given, classes, dataset)
+    else:
+        bundle = Bundle.open(model)
+        if reference is not None or classes is not None or given != Preprocessing():
+            raise InputError(f"{model} is a bundle, which holds its own reference, preprocessing and class names")
+        if folder and folder.resolve().is_relative_to(model.resolve()):
+            raise InputError(
+                f"{folder} is inside the bundle, which must hold none of your images: choose another --out"
             )
-            write_record(bundle, record)
-    except OSError as error:  # A bundle may be read-only.
-        note = f"the verdicts could not be kept in {bundle.folder}: {error.strerror}"
-        result = result.model_copy(update={"notes": (*result.notes, note)})
-    if out is not None:
-        write_file(Path(out) / RESULT_FILE, result.model_dump_json(indent=2).encode())
+        lineup, dataset = bundle_lineup(bundle, variants, engine), load_dataset(data)
+
+    published = None if cifar10_c is None else Path(cifar10_c)
+    session = Session(lineup, dataset, options, cifar10_c=published, out=folder, progress=progress, remark=remark)
+    result = session.run()
+    if bundle:
+        try:
+            keep_verdicts(bundle, result)
+        except OSError as error:  # A bundle may be read-only.
+            note = f"the verdicts could not be kept in {bundle.folder}: {error.strerror}"
+            result = result.model_copy(update={"notes": (*result.notes, printable(note))})
+    if folder and session.journal:
+        _write_files(folder, result, session.journal, lineup.classes)
     return result
+
+
+def _write_files(folder: Path, result: AuditResult, journal: Journal, classes: Sequence[str]) -> None:
+    """The JSON comes last, and marks the folder as finished."""
+    write_evidence(folder / EVIDENCE_FILE, result, journal)
+    write_file(folder / REPORT_FILE, as_html(result, lost_images(result, journal, classes)).encode())
+    write_file(folder / SUMMARY_FILE, as_markdown(result).encode())
+    write_file(folder / RESULT_FILE, result.model_dump_json(indent=2).encode())
+    journal.discard()

@@ -1,10 +1,13 @@
 """Which images an audit uses, and how many."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..datasets import Fingerprints, Split
@@ -13,12 +16,29 @@ from ..runtime.schema import InputShape
 
 PLANNED_SIZES = (500, 2_000, 10_000)
 
-_DECODE_AT_ONCE = 64
+_DECODE_AT_ONCE = 16
 
 
 def planned_sizes(available: int, samples: int | None) -> list[int]:
     """The sample sizes at which a verdict may be drawn. They are fixed in advance and share the error rate."""
     return sorted({min(size, available) for size in (PLANNED_SIZES if samples is None else [samples])})
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The images that are measured, and saved, together."""
+
+    indices: NDArray[np.int64]
+    """Their positions in the audited split."""
+    pixels: Pixels
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @cached_property
+    def images(self) -> Tensor:
+        return torch.from_numpy(to_batch(self.pixels))
 
 
 class Sampler:
@@ -29,26 +49,29 @@ class Sampler:
 
     def __init__(self, split: Split, shape: InputShape, seen: Fingerprints, seed: int) -> None:
         self.taken = self.seen = self.repeated = 0
-        self._stream = self._images(split[split.order(seed)], shape, seen)
+        self._stream = self._images(split, split.order(seed), shape, seen)
 
-    def take(self, count: int) -> tuple[Tensor, Tensor] | None:
-        """Up to `count` more images with their labels, or None once there are no more."""
-        pairs = list(islice(self._stream, count))
-        if not pairs:
+    def take(self, count: int) -> Chunk | None:
+        """Up to `count` more images, or None once there are no more."""
+        rows = list(islice(self._stream, count))
+        if not rows:
             return None
-        self.taken += len(pairs)
-        pixels, labels = zip(*pairs, strict=True)
-        return torch.from_numpy(to_batch(np.concatenate(pixels))), torch.tensor(labels)
+        self.taken += len(rows)
+        indices, pixels, labels = zip(*rows, strict=True)
+        return Chunk(np.array(indices, np.int64), np.concatenate(pixels), torch.tensor(labels))
 
-    def _images(self, split: Split, shape: InputShape, seen: Fingerprints) -> Iterator[tuple[Pixels, int]]:
+    def _images(
+        self, split: Split, order: NDArray[np.int64], shape: InputShape, seen: Fingerprints
+    ) -> Iterator[tuple[int, Pixels, int]]:
         given = Fingerprints()
-        for start in range(0, len(split), _DECODE_AT_ONCE):
-            part = split[start : start + _DECODE_AT_ONCE]
-            for image, label in zip(part.pixels(shape)[:, None], part.labels.tolist(), strict=True):
+        for start in range(0, len(order), _DECODE_AT_ONCE):
+            indices = order[start : start + _DECODE_AT_ONCE]
+            part = split[indices]
+            for index, image, label in zip(indices, part.pixels(shape)[:, None], part.labels.tolist(), strict=True):
                 if seen.contains(image)[0]:
                     self.seen += 1
                 elif given.contains(image)[0]:
                     self.repeated += 1
                 else:
                     given.add(image)
-                    yield image, label
+                    yield index, image, label

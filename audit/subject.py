@@ -1,7 +1,7 @@
 """A model under audit: the engine that judges it, and the twin that supplies its gradients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,64 +9,77 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..perturb import margin
+from ..perturb.losses import Model
 from ..runtime.engines import Engine, Logits
 from ..runtime.manifest import EulerPath, Paths, Precision
-from ..runtime.probes import logit_error
 from .twin import Twin
 
 Scores = NDArray[np.float64]
 """For each image, the share of the paths tried on which the model was right. 0 or 1 if it is not random."""
 
-EOT_DRAWS = 4
-COMPARING_PATHS = 4
 SCORING_PATHS = 4
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Subject:
     name: str
     precision: Precision
     engine: Engine
-    twin: Twin
-    paths: Paths | None
+    twin: Twin | None
+    """None if the graph has an operator that no twin follows."""
+    paths: Paths | None = None
     """Set for a model that takes a random path."""
-    rng: np.random.Generator
-
-    @property
-    def eot_draws(self) -> int:
-        return EOT_DRAWS if self.paths else 1
+    sha256: str = ""
+    size: int = 0
+    doubts: list[str] = field(default_factory=list)
+    """What is known before measuring to rule out a PASS."""
+    without_twin: str = ""
+    """Why it has no twin."""
+    masked: bool = False
+    """Whether a trial has already shown that its gradients cannot be relied on."""
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def draw_paths(self, count: int) -> Sequence[EulerPath | None]:
         return [self.paths.draw(self.rng) for _ in range(count)] if self.paths else [None]
 
-    def differentiable(self, images: Tensor) -> Tensor:
-        return self.twin(images, self.draw_paths(1)[0])
+    def draws(self, wanted: int) -> int:
+        return wanted if self.paths else 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.twin.device if self.twin else torch.device("cpu")
+
+    def differentiable(self, path: EulerPath | None = None, *, relaxed: bool = False) -> Model:
+        """The twin: on `path`, or else on a fresh one at each call."""
+        twin = self.twin
+        assert twin is not None
+        return lambda images: twin(images, self.draw_paths(1)[0] if path is None else path, relaxed=relaxed)
+
+    def answers(self, images: Tensor) -> NDArray[np.int64]:
+        return self.engine.run(images.numpy(), self.draw_paths(1)[0]).argmax(axis=1)
 
     def compare(self, images: Tensor, labels: Tensor, paths: Sequence[EulerPath | None]) -> tuple[Scores, Scores]:
         """The engine's score and mean margin on paths shared by the batch. For choosing, not for reporting."""
         runs = [self.engine.run(images.numpy(), path) for path in paths]
-        margins = [margin(torch.from_numpy(logits), labels).numpy() for logits in runs]
-        return np.mean([is_right(logits, labels) for logits in runs], axis=0), np.mean(margins, axis=0)
+        margins = [margin(unsaturated(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
+        scores = np.mean([is_right(logits, labels) for logits in runs], axis=0)
+        return scores, np.mean(margins, axis=0, dtype=np.float64)
 
-    def score(self, images: Tensor, labels: Tensor) -> Scores:
+    def score(self, images: Tensor, labels: Tensor, *, rounds: int = SCORING_PATHS) -> Scores:
         """The engine's judgement. Each image gets fresh paths of its own, which keeps images independent."""
         if self.paths is None:
             return is_right(self.engine.run(images.numpy()), labels)
-        rounds = []
-        for _ in range(SCORING_PATHS):
+        scores = []
+        for _ in range(rounds):
             rows = [self.engine.run(image[None], self.paths.draw(self.rng)) for image in images.numpy()]
-            rounds.append(is_right(np.concatenate(rows), labels))
-        return np.mean(rounds, axis=0)
+            scores.append(is_right(np.concatenate(rows), labels))
+        return np.mean(scores, axis=0)
 
-    @torch.no_grad()
-    def twin_score(self, images: Tensor, labels: Tensor, paths: Sequence[EulerPath | None]) -> Scores:
-        return np.mean([is_right(self.twin(images, path).numpy(), labels) for path in paths], axis=0)
 
-    @torch.no_grad()
-    def twin_error(self, images: Tensor) -> float:
-        """How far the twin's logits are from the engine's."""
-        path = self.draw_paths(1)[0]
-        return logit_error(self.twin(images, path).numpy(), self.engine.run(images.numpy(), path))
+def unsaturated(outputs: Logits) -> Tensor:
+    """Probabilities are all but flat near 1, and their logarithms are not."""
+    probabilities = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02)
+    return torch.from_numpy(np.log(outputs.clip(1e-44)) if probabilities else outputs)
 
 
 def is_right(logits: Logits, labels: Tensor) -> Scores:

@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from ..runtime import InputError, load
 from ..runtime.images import find_images
+from ..runtime.words import printable
 from . import show
-from .terminal import printable, progress_display, remark, say
+from .terminal import progress_display, remark, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -23,6 +24,12 @@ Backend = Annotated[str | None, Option(metavar="NAME", help="The engine to run o
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Force = Annotated[bool, Option("--force", help="Replace --out if it exists.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats the run.")]
+Mean = Annotated[str | None, Option(metavar="M[,M,M]", help="An ONNX file is fed (x - mean) / std, for x in [0, 1].")]
+Std = Annotated[str | None, Option(metavar="S[,S,S]", help="See --mean. 1/255 feeds it pixels from 0 to 255.")]
+Resize = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file: scale the shorter side to N first.")]
+Crop = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file that takes any size: the side to feed.")]
+Layout = Annotated[Literal["nchw", "nhwc"] | None, Option(help="For an ONNX file whose input shape does not tell.")]
+Classes = Annotated[Path | None, Option(help="An ONNX file's class names: one on each line, or JSON.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -106,26 +113,38 @@ def train(
 
 @app.command()
 def export(
-    checkpoint: Annotated[Path, Argument(help="A file written by `edgeproof train`.")],
+    model: Annotated[Path, Argument(help="A checkpoint written by `edgeproof train`, or an FP32 ONNX file.")],
     out: Annotated[Path, Option(help="The bundle folder to write.")],
     data: Annotated[str | None, Option(metavar="PATH", help=f"To calibrate INT8 on. {_DATA_HELP}")] = None,
     target: Annotated[list[str] | None, Option(metavar="cpu|tensorrt", help="Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(metavar="fp32|fp16|int8", help="Repeatable.")] = None,
     path_seed: Annotated[int, Option(help="Picks the path that APODE's variants unroll.")] = 0,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    layout: Layout = None,
+    classes: Classes = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Write a checkpoint's FP32, FP16 and INT8 ONNX graphs as a bundle."""
+    """Write a model's FP32, FP16 and INT8 ONNX graphs as a bundle."""
     from ..export import export
 
     with progress_display() as progress:
         result = export(
-            checkpoint,
+            model,
             out=out,
             data=data,
             targets=_words(target),
             precisions=_words(precision),
             path_seed=path_seed,
+            mean=_numbers("mean", mean),
+            std=_numbers("std", std),
+            resize=resize,
+            crop=crop,
+            layout=layout,
+            classes=classes,
             force=force,
             progress=progress,
         )
@@ -134,46 +153,77 @@ def export(
 
 @app.command()
 def audit(
-    bundle: BundlePath,
+    context: typer.Context,
+    model: Annotated[Path, Argument(help="A bundle, or an ONNX file.")],
     data: Data,
+    reference: Annotated[Path | None, Option(help="The ONNX file to compare an ONNX file with.")] = None,
     variant: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Repeatable. By default, all that run here as deployed."),
     ] = None,
     eps: Annotated[
         str | None,
-        Option(
-            metavar="8/255",
-            help="The L-infinity budget. By default, one that halves the reference's accuracy.",
-        ),
+        Option(metavar="8/255", help="The attack's budget. By default, one that halves the reference's accuracy."),
     ] = None,
+    norm: Annotated[Literal["linf", "l2"], Option(help="How the budget is measured.")] = "linf",
+    pixels: Annotated[Literal["float", "uint8"], Option(help="uint8 examples survive saving as PNG.")] = "float",
     samples: Annotated[int | None, Option(help="By default 500, then 2,000, then 10,000, until decided.")] = None,
-    effort: Annotated[Literal["quick"], Option(help="quick is FGSM and PGD.")] = "quick",
+    effort: Annotated[
+        Literal["quick", "standard", "full"],
+        Option(help="quick: FGSM and PGD. standard: APGD, transfer and Square. full: AutoAttack too."),
+    ] = "standard",
+    attack: Annotated[list[str] | None, Option(metavar="paper|arc", help="Add an attack. Repeatable.")] = None,
     checks: Annotated[str, Option(metavar="LIST", help="What a PASS covers.")] = "clean,adversarial,corruption",
+    cifar10_c: Annotated[Path | None, Option(help="The folder of CIFAR-10-C's .npy files, if you have it.")] = None,
     max_drop: Annotated[float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")] = 2.0,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    layout: Layout = None,
+    classes: Classes = None,
     backend: Backend = None,
     seed: Seed = 0,
-    out: Annotated[Path | None, Option(help="A folder to write audit.json into.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The folder for the report and evidence. By default, a new one in edgeproof-audits.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Check whether a bundle's variants kept the reference's robustness."""
-    from ..audit import audit
+    """Check whether a bundle's variants, or an ONNX file, kept the reference's robustness.
 
+    If interrupted, run it again to resume."""
+    from ..audit import audit
+    from ..audit.run import REPORT_FILE, unused_folder
+
+    out = out or unused_folder(model, repr(sorted((context.params | {"json": None}).items())))
     with progress_display() as progress:
         result = audit(
-            bundle,
+            model,
             data=data,
+            reference=reference,
             variants=_words(variant),
-            eps=None if eps is None else _fraction(eps),
+            eps=None if eps is None else _fraction("eps", eps),
+            norm=norm,
+            pixels=pixels,
             samples=samples,
             effort=effort,
+            attacks=_words(attack),
             checks=_words([checks]),
+            cifar10_c=cifar10_c,
             max_drop=max_drop,
+            mean=_numbers("mean", mean),
+            std=_numbers("std", std),
+            resize=resize,
+            crop=crop,
+            layout=layout,
+            classes=classes,
             backend=backend,
             seed=seed,
             out=out,
             progress=progress,
+            remark=remark,
         )
+    remark(f"Wrote {out / REPORT_FILE}, with the JSON, a summary and the evidence beside it")
     (show.as_json if json else show.audited)(result)
     raise typer.Exit(_VERDICT_CODES[result.verdict])
 
@@ -206,9 +256,13 @@ def _words(values: list[str] | None) -> list[Any]:
     return [word for value in values or () for word in value.replace(",", " ").split()]
 
 
-def _fraction(text: str) -> float:
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    return None if text is None else [_fraction(option, word) for word in _words([text])]
+
+
+def _fraction(option: str, text: str) -> float:
     numerator, slash, denominator = text.partition("/")
     try:
         return float(numerator) / (float(denominator) if slash else 1)
     except (ValueError, ZeroDivisionError):
-        raise InputError(f"--eps must be a number such as 0.1 or 8/255, not {text!r}") from None
+        raise InputError(f"--{option} must be a number such as 0.1 or 8/255, not {text!r}") from None

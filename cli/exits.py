@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import typer
 
 from ..runtime.errors import EdgeproofError, missing_extra
+from ..runtime.words import printable
 from .commands import app
-from .terminal import printable
 
 BAD_INPUT = 2
 CRASH = 70
 BROKEN_PIPE = 141
 
-_TRAIN_EXTRA = ("onnx", "safetensors", "torch", "torchdiffeq")
+_TRAIN_EXTRA = ("jinja2", "onnx", "pyautoattack", "safetensors", "scipy", "torch", "torchdiffeq")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

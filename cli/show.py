@@ -1,6 +1,6 @@
 """Each command's result, for a person to read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
@@ -10,7 +10,8 @@ from rich.text import Text
 
 from ..runtime import Prediction
 from ..runtime.verdict import Verdict
-from .terminal import printable, say
+from ..runtime.words import percent, printable, size
+from .terminal import say
 
 if TYPE_CHECKING:  # These import torch.
     from ..audit import AuditResult, Measurement
@@ -38,44 +39,54 @@ def training(result: "TrainResult") -> None:
 
 
 def exported(result: "ExportResult") -> None:
-    table = _table("variant", "size", "largest difference from PyTorch")
+    table = _table("variant", "size", "largest difference from the original")
     for variant in result.variants:
-        error = "-" if variant.pytorch_error is None else f"{variant.pytorch_error:.1e}"
-        table.add_row(variant.name, _size(variant.bytes), error)
+        error = "-" if variant.error is None else f"{variant.error:.1e}"
+        table.add_row(variant.name, size(variant.bytes), error)
     say(table)
     if result.calibration_images:
         say(f"Calibrated on {result.calibration_images} training images.")
     else:
         say("No INT8 variants: they need --data to calibrate on.")
+    say(*(f"Note: {printable(note)}." for note in result.notes))
     say(f"Wrote {printable(result.bundle)}; `edgeproof audit` checks what its variants lost.")
 
 
 def audited(result: "AuditResult") -> None:
-    attack = "" if result.eps is None else f", L-infinity eps {255 * result.eps:.3g}/255 ({result.eps:.3g})"
-    say(f"{result.samples:,} images of {printable(result.data)}{attack}, {result.terms.effort} effort")
-    say(
-        f"Judged by the {result.engine.backend} backend {result.engine.version} on {result.engine.processor}",
-        "",
-    )
-
-    table = _table("variant", "clean", "noise", "FGSM", "PGD", "robust", "latency", "size", "verdict")
+    say(f"{result.samples:,} images of {printable(result.data)}, {result.terms.in_words}")
+    say(f"Judged by the {result.engine.backend} backend {result.engine.version} on {result.engine.processor}", "")
+    table = _table("model", "clean", "corrupted", "robust", "latency", "size", "verdict")
     table.add_row(*_measurement(result.reference))
     for candidate in result.candidates:
         table.add_row(*_measurement(candidate), _verdict(candidate.verdict))
     say(table, "")
 
-    drops = _table("drop (bounds)", *result.terms.checks)
-    for candidate in result.candidates:
-        cells = (f"{100 * d.mean:.1f} ({100 * d.lower:.1f} to {100 * d.upper:.1f})" for d in candidate.drops.values())
-        drops.add_row(candidate.name, *cells)
-    say(
-        drops,
-        f"Drops are in points. A PASS needs every upper bound within {100 * result.terms.max_drop:g}.",
-        "",
+    _shares(
+        "accuracy after", {m.name: {attack: m.after.get(attack) for attack in result.attacks} for m in result.models}
     )
+    if len(result.reference.alone) > 1:
+        _shares("each attack alone", {model.name: model.alone for model in result.models})
+    _shares(
+        f"error, {result.corruptions}",
+        {
+            m.name: e.by_group | {"mCE": e.mce}
+            for m in result.models
+            if (e := m.corruption_errors) and e.mce is not None
+        },
+    )
+    if result.candidates:
+        drops = _table("drop (bounds)", *result.terms.checks)
+        for candidate in result.candidates:
+            drops.add_row(printable(candidate.name), *(drop.in_points for drop in candidate.drops.values()))
+        say(drops, f"Drops are in points. A PASS needs every upper bound within {100 * result.terms.max_drop:g}.", "")
 
     for candidate in result.candidates:
-        say(*(f"{candidate.name}: {reason}." for reason in candidate.reasons))
+        say(*(printable(f"{candidate.name}: {reason}.") for reason in candidate.reasons))
+        if (worst := candidate.worst_class) and worst.drop.lower > result.terms.max_drop:
+            fall = f"from {worst.reference:.1%} to {worst.candidate:.1%}"
+            say(printable(f"{candidate.name}: the {worst.check} accuracy of the class {worst.name} fell {fall}."))
+    if not result.candidates:
+        say(*(f"The figures may be too good: {printable(doubt)}." for doubt in result.reference.doubts))
     say(*(f"{variant.name}: not audited here; {variant.reason}." for variant in result.not_audited))
     say(*(f"Note: {printable(note)}." for note in result.notes))
     if result.eps is not None:
@@ -104,14 +115,18 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
+def _shares(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
+    if columns := list(dict.fromkeys(column for row in rows.values() for column in row)):
+        table = _table(title, *columns)
+        for name, row in rows.items():
+            table.add_row(printable(name), *(percent(row.get(column)) for column in columns))
+        say(table, "")
+
+
 def _measurement(row: "Measurement") -> list[str]:
-    accuracies = ("-" if v is None else f"{v:.1%}" for v in (row.clean, row.noise, row.fgsm, row.pgd, row.robust))
-    return [row.name, *accuracies, f"{row.latency_ms:.2f} ms", _size(row.bytes)]
+    accuracies = map(percent, (row.clean, row.corrupted, row.robust))
+    return [printable(row.name), *accuracies, f"{row.latency_ms:.2f} ms", size(row.bytes)]
 
 
 def _verdict(verdict: Verdict) -> Text:
     return Text(verdict.upper(), f"bold {_COLOURS[verdict]}")
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"

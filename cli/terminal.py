@@ -4,19 +4,16 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
 from ..runtime.progress import Progress
+from ..runtime.words import printable
 
 _LOG_SECONDS = 15
-
-
-def printable(text: object) -> str:
-    """A file or class name stays text: it cannot break a line or steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def say(*results: RenderableType) -> None:
@@ -64,5 +61,6 @@ class _ProgressLog:
             print(f"{task} {done}/{total} {detail}".rstrip(), file=sys.stderr, flush=True)
 
 
+@cache  # One console for each stream, so that a remark is printed above the bars and not through them.
 def _console(*, stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)

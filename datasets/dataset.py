@@ -1,5 +1,6 @@
 """Labelled images, whatever format they came in."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -98,17 +99,22 @@ class Dataset:
 
     def audit_split(self, classes: Sequence[str]) -> Split:
         """The test split, or all of data with no splits, labelled by position in a model's `classes`."""
-        split = self.train if self.test is None else self.test
+        return self.relabelled(self.train if self.test is None else self.test, classes)
+
+    def relabelled(self, split: Split, classes: Sequence[str]) -> Split:
         if self.numbered and (_unnamed(self.classes) or _unnamed(classes)):
             if (highest := split.labels.max()) >= len(classes):
                 raise InputError(f"{self.name} has the label {highest}, but the model has {len(classes)} classes")
             return split
+        if twice := [name for name, count in Counter(classes).items() if count > 1 and name in self.classes]:
+            raise InputError(f"{self.name} has the class {twice[0]!r}, and the model has several of that name")
         position = {name: index for index, name in enumerate(classes)}
         labels = np.array([position.get(name, -1) for name in self.classes], np.int64)[split.labels]
         if (labels < 0).any():
+            hint = " (--classes names an ONNX file's)" if _unnamed(classes) else ""
             raise InputError(
                 f"{self.name} has the class {self.classes[split.labels[labels.argmin()]]!r}, which is not one "
-                f"of the model's: {', '.join(classes[:20])}{', ...' if len(classes) > 20 else ''}"
+                f"of the model's{hint}: {', '.join(classes[:20])}{', ...' if len(classes) > 20 else ''}"
             )
         return Split(split.items, labels)
 

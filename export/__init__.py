@@ -1,4 +1,4 @@
-"""Turn a checkpoint into a bundle of checked ONNX graphs."""
+"""Turn a checkpoint or an ONNX file into a bundle of checked ONNX graphs."""
 
 from .parity import ExportError
 from .run import ExportedVariant, ExportResult, export

@@ -7,18 +7,28 @@ from ..runtime.images import Batch
 from .calibrate import measure_ranges
 from .graph import Graph, Node, Operand
 
-# These sum many values or their squares. A CPU hides the overflow by computing in FP32, and a GPU does not.
-_ALWAYS_FP32 = ("InstanceNormalization", "GlobalAveragePool")
+# Left out are those that sum many values or their squares, such as norms and global pools: a CPU hides their
+# overflow by computing in FP32, and a GPU does not.
+_HALVED = {
+    *("Add", "AveragePool", "Clip", "Concat", "Conv", "Div", "Erf", "Expand", "Flatten", "Gather", "Gelu", "Gemm"),
+    *("HardSigmoid", "HardSwish", "LeakyRelu", "MatMul", "MaxPool", "Mul", "Pad", "Relu", "Reshape", "Sigmoid"),
+    *("Slice", "Squeeze", "Sub", "Tanh", "Transpose", "Unsqueeze"),
+}
 # An eighth of FP16's largest number: room for images unlike those measured.
 _SAFE_MAGNITUDE = 8192
+_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 
 
 def to_fp16(graph: Graph, images: Batch) -> Graph:
     """Run in FP16 whatever stays well inside its range on `images`. The graph's input and output stay FP32."""
-    computed = ["images", *(node.output for node in graph.nodes if node.op != "Shape")]
+    computed = [name for name, (kind, _) in graph.describe().items() if kind == TensorProto.FLOAT]
+    computed = [name for name in computed if name not in graph.constants and name != "logits"]
     peaks = {name: max(-low, high) for name, (low, high) in measure_ranges(graph, computed, images).items()}
-    peaks |= {name: np.abs(value).max() for name, value in graph.constants.items() if value.dtype.kind == "f"}
+    peaks |= {name: np.abs(value).max(initial=0) for name, value in graph.constants.items() if value.dtype.kind == "f"}
     halves: set[str] = set()
+    # The final layer and what follows it, so that two close logits do not become a tie.
+    start = max((i for i, node in enumerate(graph.nodes) if node.op in ("Conv", "Gemm", "MatMul")), default=0)
+    last = {node.output for node in graph.nodes[start:]}
 
     def cast(new: Graph, value: Operand, half: bool) -> Operand:
         if not isinstance(value, str):
@@ -30,8 +40,9 @@ def to_fp16(graph: Graph, images: Batch) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Operand]) -> str | None:
         if node.op == "Shape":
             return None
-        fits = all(peaks.get(name, 0) < _SAFE_MAGNITUDE for name in (*node.inputs, node.output))
-        half = fits and node.op not in _ALWAYS_FP32 and node.output != graph.output
+        sizes = [peaks[name] for name in (*node.inputs, node.output) if name in peaks]
+        fits = all(size == 0 or _SMALLEST_NORMAL < size < _SAFE_MAGNITUDE for size in sizes)
+        half = fits and node.op in _HALVED and node.output in peaks and node.output not in last
         pairs = zip(node.inputs, inputs, strict=True)
         output = new.add(node.op, *(cast(new, v, half) if name in peaks else v for name, v in pairs), **node.attributes)
         if half:

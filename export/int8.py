@@ -1,4 +1,4 @@
-"""INT8 convolutions in Q/DQ form. The two targets need different files.
+"""INT8 convolutions and dense layers in Q/DQ form. The two targets need different files.
 
 ONNX Runtime's CPU kernels want uint8 activations on both sides of a convolution and an int32 bias.
 TensorRT rejects all three: it wants symmetric int8 on the inputs alone, and a float bias.
@@ -8,9 +8,10 @@ from collections import Counter
 
 import numpy as np
 
+from ..runtime.errors import InputError
 from ..runtime.images import Batch
 from .calibrate import Ranges, measure_ranges
-from .graph import Graph, Node, Operand
+from .graph import KEEP_FLOAT, Graph, Node, Operand
 
 Grid = tuple[np.float32, np.integer]
 """A scale and a zero point."""
@@ -18,29 +19,30 @@ Grid = tuple[np.float32, np.integer]
 # Keeps the scale of a dead channel or tensor positive.
 _SMALLEST_RANGE = 1e-6
 _LARGEST_BIAS = 2**30
+_WEIGHT_RANKS = {"Conv": 4, "Gemm": 2, "MatMul": 2}
 # x86 without VNNI adds two products in 16 bits and saturates. 2 * 255 * 64 fits; 2 * 255 * 127 does not.
 _CPU_WEIGHT_LEVELS = 64
 
 
 def quantize_for_tensorrt(graph: Graph, images: Batch) -> Graph:
-    convs = _inner_convs(graph)
-    ranges = measure_ranges(graph, (node.inputs[0] for node in convs.values()), images)
+    layers = _inner_layers(graph)
+    ranges = measure_ranges(graph, (node.inputs[0] for node in layers.values()), images)
 
     def rule(new: Graph, node: Node, inputs: list[Operand]) -> str | None:
-        if node.output not in convs:
+        if node.output not in layers:
             return None
         x, weight, *bias = inputs
-        low, high = ranges[node.inputs[0]]
+        (low, high), axis = ranges[node.inputs[0]], _channel_axis(node)
         x = _round_trip(new, x, (np.float32(max(-low, high, _SMALLEST_RANGE) / 127), np.int8(0)))
-        weight = _per_channel(new, weight, _weight_scales(weight, 127), np.int8)
-        return new.add("Conv", x, weight, *bias, **node.attributes)
+        weight = _per_channel(new, weight, _weight_scales(weight, axis, 127), np.int8, axis)
+        return new.add(node.op, x, weight, *bias, **node.attributes)
 
     return graph.rewrite(rule)
 
 
 def quantize_for_cpu(graph: Graph, images: Batch) -> Graph:
-    convs = _inner_convs(graph)
-    integer_inputs, integer_outputs = _integer_region(graph, convs)
+    layers = _inner_layers(graph)
+    integer_inputs, integer_outputs = _integer_region(graph, layers)
     tensors = sorted(integer_outputs.union(*integer_inputs.values()))
     ranges = _shared_across_joins(graph, measure_ranges(graph, tensors, images))
     grids = {name: _unsigned_grid(*limits) for name, limits in ranges.items()}
@@ -50,47 +52,69 @@ def quantize_for_cpu(graph: Graph, images: Batch) -> Graph:
         for index, name in enumerate(integer_inputs.get(node.output, ())):
             if name not in integer_outputs:
                 inputs[index] = _round_trip(new, inputs[index], grids[name])
-        if node.op == "MaxPool" and node.output in grids:
+        pools_floats = node.op == "MaxPool" and node.inputs[0] not in integer_outputs
+        if pools_floats and node.output in grids and len(node.attributes["kernel_shape"]) == 2:
             inputs[0] = _round_trip(new, _pin_channels_last(new, inputs[0]), grids[node.output])
-        if node.output in convs:
-            inputs[1:] = _integer_parameters(new, grids[node.inputs[0]][0], *inputs[1:])
+        if node.output in layers:
+            inputs[1:] = _integer_parameters(new, grids[node.inputs[0]][0], _channel_axis(node), *inputs[1:])
         output = new.add(node.op, *inputs, **node.attributes)
         return _round_trip(new, output, grids[node.output]) if node.output in integer_outputs else output
 
     return graph.rewrite(rule)
 
 
-def _inner_convs(graph: Graph) -> dict[str, Node]:
-    """Every convolution but the one that reads the image.
+def _inner_layers(graph: Graph) -> dict[str, Node]:
+    """Every layer with weights but the first and a final dense one, unless there are no others.
 
-    That one is cheap, and rounding its input would put a grid under the very perturbations being audited.
+    Both are cheap. Rounding the first one's input would put a grid under the very perturbations being audited.
     """
-    return {node.output: node for node in [node for node in graph.nodes if node.op == "Conv"][1:]}
+
+    def has_weights(node: Node) -> bool:
+        weight, *bias = [graph.constants.get(name) for name in node.inputs[1:]] or [None]
+        plain = all(node.attributes.get(factor, 1) == 1 for factor in ("alpha", "beta"))
+        if weight is None or weight.dtype != np.float32 or weight.ndim != _WEIGHT_RANKS.get(node.op) or not plain:
+            return False
+        return all(b is not None and b.shape == (weight.shape[_channel_axis(node)],) for b in bias)
+
+    layers = [node for node in graph.nodes if has_weights(node) and not node.attributes.get(KEEP_FLOAT)]
+    if not layers:
+        raise InputError("the model has no convolution or dense layer to quantize: export it with --precision fp32")
+    inner = [node for node in layers[1:] if node is not layers[-1] or node.op == "Conv"]
+    return {node.output: node for node in inner or layers}
 
 
-def _integer_region(graph: Graph, convs: dict[str, Node]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
+def _channel_axis(layer: Node) -> int:
+    return 0 if layer.op == "Conv" or layer.attributes.get("transB") else 1
+
+
+def _integer_region(graph: Graph, layers: dict[str, Node]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
     """The nodes that run on integers, with the activations that each reads; and the tensors that they write."""
     readers = Counter(name for node in graph.nodes for name in node.inputs)
+    ops = {node.output: node.op for node in graph.nodes}
     inputs: dict[str, tuple[str, ...]] = {}
     outputs: set[str] = set()
     for node in graph.nodes:
-        if node.output in convs:
-            inputs[node.output] = node.inputs[:1]
-        elif node.op in ("Concat", "AveragePool") and outputs.intersection(node.inputs):
+        first = node.inputs[0]
+        joins = node.op in ("Add", "Concat", "AveragePool") and not graph.constants.keys() & set(node.inputs)
+        if node.output in layers:
+            inputs[node.output] = (first,)
+            if node.op != "Conv":  # A dense layer's kernel can write floats, which saves a rounding.
+                continue
+        elif joins and outputs.intersection(node.inputs):
             inputs[node.output] = node.inputs
-        elif node.op == "Relu" and node.inputs[0] in convs and readers[node.inputs[0]] == 1:
-            outputs.remove(node.inputs[0])  # Rounding after the ReLU spends no levels on negative values.
+        elif node.op in ("Relu", "Clip") and first in outputs and ops[first] in ("Add", "Conv") and readers[first] == 1:
+            outputs.remove(first)  # Rounding after the activation spends no levels on values that it cuts off.
         else:
             continue
         outputs.add(node.output)
-    return inputs, outputs
+    return inputs, outputs - {graph.output}
 
 
 def _shared_across_joins(graph: Graph, ranges: Ranges) -> Ranges:
     """One range for all the tensors that Concat links, so that a join copies bytes and rounds nothing twice."""
     groups = {name: {name} for name in ranges}
     for node in graph.nodes:
-        if node.op == "Concat" and node.output in ranges:
+        if node.op == "Concat" and ranges.keys() >= {node.output, *node.inputs}:
             merged = groups[node.output].union(*(groups[name] for name in node.inputs))
             groups.update(dict.fromkeys(merged, merged))
     return {
@@ -109,15 +133,15 @@ def _pin_channels_last(graph: Graph, x: Operand) -> str:
     return graph.add("Transpose", nhwc, perm=(0, 3, 1, 2))
 
 
-def _integer_parameters(graph: Graph, x_scale: np.float32, weight: Operand, *bias: Operand) -> list[Operand]:
-    scales = _weight_scales(weight, _CPU_WEIGHT_LEVELS)
+def _integer_parameters(graph: Graph, x_scale: np.float32, axis: int, weight: Operand, *bias: Operand) -> list[Operand]:
+    scales = _weight_scales(weight, axis, _CPU_WEIGHT_LEVELS)
     if not bias:
-        return [_per_channel(graph, weight, scales, np.int8)]
+        return [_per_channel(graph, weight, scales, np.int8, axis)]
     # A channel whose weights have decayed to nothing must still fit its bias into int32.
     scales = np.maximum(scales, np.abs(bias[0]) / (x_scale * np.float32(_LARGEST_BIAS)))
     return [
-        _per_channel(graph, weight, scales, np.int8),
-        _per_channel(graph, bias[0], x_scale * scales, np.int32),
+        _per_channel(graph, weight, scales, np.int8, axis),
+        _per_channel(graph, bias[0], x_scale * scales, np.int32, 0),
     ]
 
 
@@ -126,14 +150,15 @@ def _unsigned_grid(low: float, high: float) -> Grid:
     return scale, np.uint8(round(-low / scale))
 
 
-def _weight_scales(weight: Operand, levels: int) -> np.ndarray:
-    return np.maximum(np.abs(weight).max(axis=(1, 2, 3)), np.float32(_SMALLEST_RANGE)) / np.float32(levels)
+def _weight_scales(weight: Operand, axis: int, levels: int) -> np.ndarray:
+    channels = np.abs(weight).swapaxes(0, axis)
+    return np.maximum(channels.reshape(len(channels), -1).max(axis=1), np.float32(_SMALLEST_RANGE)) / np.float32(levels)
 
 
 def _round_trip(graph: Graph, x: Operand, grid: Grid) -> str:
     return graph.add("DequantizeLinear", graph.add("QuantizeLinear", x, *grid), *grid)
 
 
-def _per_channel(graph: Graph, values: Operand, scales: np.ndarray, dtype: type[np.integer]) -> str:
-    stored = np.rint(np.asarray(values).T / scales).T.astype(dtype)
-    return graph.add("DequantizeLinear", stored, scales, np.zeros(len(scales), dtype), axis=0)
+def _per_channel(graph: Graph, values: Operand, scales: np.ndarray, dtype: type[np.integer], axis: int) -> str:
+    stored = np.rint(np.asarray(values).swapaxes(axis, -1) / scales).swapaxes(axis, -1).astype(dtype)
+    return graph.add("DequantizeLinear", stored, scales, np.zeros(len(scales), dtype), axis=axis)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .graph import Graph, Node, Operand
+from .graph import KEEP_FLOAT, Graph, Node, Operand
 
 
 def standard_norms(graph: Graph) -> Graph:
@@ -27,11 +27,13 @@ def fold_batch_norms(graph: Graph, *, as_conv: bool = False) -> Graph:
     `as_conv` spells them as a depthwise 1x1 convolution, which has an INT8 kernel on the CPU.
     """
 
+    described = graph.describe() if any(node.op == "BatchNormalization" for node in graph.nodes) else {}
+
     def rule(new: Graph, node: Node, inputs: list[Operand]) -> str | None:
-        if node.op != "BatchNormalization":
+        if node.op != "BatchNormalization" or described.get(node.inputs[0], (0, 0))[1] != 4:
             return None
         weight, bias, mean, variance = (np.reshape(value, (-1, 1, 1)) for value in inputs[1:])
-        scale = weight / np.sqrt(variance + np.float32(node.attributes["epsilon"]))
+        scale = weight / np.sqrt(variance + np.float32(node.attributes.get("epsilon", 1e-5)))
         shift = bias - mean * scale
         if as_conv:
             return new.add("Conv", inputs[0], scale[:, None], shift.ravel(), group=len(scale), kernel_shape=(1, 1))
@@ -60,7 +62,8 @@ def _group_norm(
     group_means = np.kron(np.eye(groups), np.full((size, size), 1 / size)).astype(np.float32)
 
     def mean(value: str) -> str:
-        return graph.add("MatMul", graph.add("ReduceMean", value, np.array([1], np.int64)), group_means)
+        by_channel = graph.add("ReduceMean", value, np.array([1], np.int64))
+        return graph.add("MatMul", by_channel, group_means, **{KEEP_FLOAT: True})
 
     nhwc = graph.add("Transpose", x, perm=(0, 2, 3, 1))
     rows = graph.add("Reshape", nhwc, np.array([0, -1, channels], np.int64))

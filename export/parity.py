@@ -15,7 +15,7 @@ TOLERANCE = 1e-4
 
 
 class ExportError(EdgeproofError):
-    """A graph that does not compute the checkpoint's model."""
+    """A graph that does not compute the model that it was made from."""
 
 
 @torch.no_grad()

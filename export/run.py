@@ -1,4 +1,4 @@
-"""From a checkpoint to a bundle."""
+"""From a checkpoint or an ONNX file to a bundle."""
 
 import os
 from collections.abc import Sequence
@@ -9,31 +9,23 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from ..audit.files import Preprocessing
+from ..audit.files.classes import Classes
+from ..audit.files.interface import Layout
 from ..datasets import load_dataset
 from ..runtime.atomic import write_folder
 from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, sha256
 from ..runtime.engines import CpuEngine
 from ..runtime.errors import InputError
 from ..runtime.images import Batch, to_batch
-from ..runtime.manifest import (
-    REFERENCE,
-    EulerPath,
-    Manifest,
-    Paths,
-    Precision,
-    Provenance,
-    Target,
-    Variant,
-    draw_path,
-)
+from ..runtime.manifest import REFERENCE, Manifest, Precision, Provenance, Target, Variant
 from ..runtime.probes import probe_images
 from ..runtime.progress import Progress, silent
-from ..train import Checkpoint, load_checkpoint
-from ..train.models import Apode, Model
 from .calibrate import calibration_images
 from .destination import check_destination
-from .parity import ExportError, check_parity
-from .variants import Plan, make_variant, model_graph, plan_variants
+from .parity import ExportError
+from .sources import CheckpointSource, FileSource, Source
+from .variants import Plan, make_variant, plan_variants
 
 _PARITY_IMAGES = 16
 
@@ -42,8 +34,8 @@ _PARITY_IMAGES = 16
 class ExportedVariant:
     name: str
     bytes: int
-    pytorch_error: float | None
-    """The largest difference from PyTorch in any logit. Only FP32 graphs are held to it."""
+    error: float | None
+    """The largest difference from the original's answers. Only FP32 graphs are held to it."""
 
 
 @dataclass(frozen=True)
@@ -51,40 +43,58 @@ class ExportResult:
     bundle: Path
     variants: tuple[ExportedVariant, ...]
     calibration_images: int
+    notes: tuple[str, ...]
 
 
 def export(
-    checkpoint: str | os.PathLike[str],
+    model: str | os.PathLike[str],
     *,
     out: str | os.PathLike[str],
     data: str | os.PathLike[str] | None = None,
     targets: Sequence[Target] = (),
     precisions: Sequence[Precision] = (),
     path_seed: int = 0,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    resize: int | None = None,
+    crop: int | None = None,
+    layout: Layout | None = None,
+    classes: Classes = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> ExportResult:
-    """Write a checkpoint's bundle, whole or not at all. Without `data` it has no INT8 variants."""
-    out = Path(out)
+    """Write the bundle of a checkpoint or of an FP32 `.onnx` file, whole or not at all.
+
+    Without `data` it has no INT8 variants. `mean` to `classes` describe an ONNX file.
+    """
+    model, out, given = Path(model), Path(out), Preprocessing(mean, std, resize, crop, layout)
     plans = [Plan(REFERENCE, "fp32", None), *plan_variants(targets, precisions, has_data=data is not None)]
     if path_seed < 0:
         raise InputError(f"the path seed must not be negative, and is {path_seed}")
     check_destination(out, force=force)
-    source = load_checkpoint(checkpoint)
-    info, paths = source.info, _draw_paths(source.model, path_seed)
+    if model.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{model} is inside {out}, which would be replaced: choose another folder")
+    dataset = None if data is None else load_dataset(data)
+    source: Source
+    if model.suffix.lower() == ".onnx":
+        source = FileSource(model, given, classes, dataset)
+    elif given != Preprocessing() or classes is not None:
+        raise InputError(f"{model} is a checkpoint, which holds its own preprocessing and class names")
+    else:
+        source = CheckpointSource(model, path_seed)
 
-    images, calibration = probe_images(info.input), None
-    if data is not None:
+    images, calibration = probe_images(source.shape), None
+    if dataset:
         # The split that training used, so that its held-out images stay unseen.
-        dataset = load_dataset(data).with_test_split(info.training.split_seed or 0)
-        pixels = calibration_images(dataset, info.input)
+        dataset = dataset.with_test_split((source.training and source.training.split_seed) or 0)
+        pixels = calibration_images(dataset, source.shape)
         source.fingerprints.add(pixels)
         images, calibration = to_batch(pixels), dataset.use(len(pixels))
 
     files, variants, summary = {}, {}, []
     for done, plan in enumerate(plans):
         progress("exporting", done, len(plans), plan.name)
-        content, variants[plan.name], error = _build(source, plan, paths, images)
+        content, variants[plan.name], error = _build(source, plan, images)
         files[f"{plan.name}.onnx"] = content
         summary.append(ExportedVariant(plan.name, len(content), error))
     progress("exporting", len(plans), len(plans))
@@ -92,52 +102,37 @@ def export(
     files[FINGERPRINTS_FILE] = source.fingerprints.packed()
     provenance = Provenance(
         edgeproof=version("edgeproof"),
-        model=info.model.name,
-        checkpoint_sha256=sha256(Path(checkpoint).read_bytes()),
-        training=info.training,
+        model=source.name,
+        source_sha256=source.sha256,
+        training=source.training,
         calibration=calibration,
         fingerprints_sha256=sha256(files[FINGERPRINTS_FILE]),
     )
-    manifest = Manifest(input=info.input, classes=info.classes, paths=paths, provenance=provenance, variants=variants)
+    manifest = Manifest(
+        input=source.shape, classes=source.classes, paths=source.paths, provenance=provenance, variants=variants
+    )
     files[MANIFEST_FILE] = manifest.model_dump_json(indent=2).encode()
     check_destination(out, force=force)  # Again: something may have been put there in the meantime.
     write_folder(out, files)
-    return ExportResult(out, tuple(summary), calibration.images if calibration else 0)
+    return ExportResult(out, tuple(summary), calibration.images if calibration else 0, source.notes)
 
 
-def _draw_paths(model: Model, seed: int) -> Paths | None:
-    if not isinstance(model, Apode):
-        return None
-    steps, probabilities = model.config.steps, model.config.probabilities
-    mask = draw_path(probabilities, steps, np.random.default_rng(seed))
-    return Paths(steps=steps, probabilities=probabilities, seed=seed, masks=(tuple(mask.tolist()),))
-
-
-def _build(source: Checkpoint, plan: Plan, paths: Paths | None, images: Batch) -> tuple[bytes, Variant, float | None]:
-    """One checked graph, its entry in the manifest, and its distance from PyTorch."""
-    info = source.info
-    takes_path = paths is not None and plan.name == REFERENCE
-    mask = paths.masks[0] if paths else None
-    graph = model_graph(source.model, info.input, len(info.classes), None if takes_path else mask)
-    proto = make_variant(graph, plan, images).to_onnx()
-    onnx.checker.check_model(proto, full_check=True)
-    content = proto.SerializeToString()
-    engine = CpuEngine(content)
-
-    path = None if mask is None else np.array(mask, np.int64)
-    error = None
+def _build(source: Source, plan: Plan, images: Batch) -> tuple[bytes, Variant, float | None]:
+    """One checked graph, its entry in the manifest, and its distance from the original."""
+    path = np.array(source.paths.masks[0], np.int64) if source.paths and plan.name == REFERENCE else None
+    content = make_variant(source.graph(takes_path=path is not None), plan, images).to_onnx().SerializeToString()
+    onnx.checker.check_model(content, full_check=True)
+    engine, error = CpuEngine(content), None
     if plan.precision == "fp32":
-        # A path and its opposite use both functions at every step.
-        checked: list[EulerPath | None] = [path, 1 - path] if takes_path and path is not None else [path]
-        error = check_parity(plan.name, engine, source.model, images[:_PARITY_IMAGES], checked, takes_path=takes_path)
-    logits = engine.run(probe_images(info.input), path if takes_path else None)
+        error = source.check(plan.name, engine, images[:_PARITY_IMAGES], takes_path=path is not None)
+    logits = engine.run(probe_images(source.shape), path)
     if not np.isfinite(logits).all():
         raise ExportError(f"the {plan.name} graph gives NaN or infinite logits")
     variant = Variant(
         sha256=sha256(content),
         precision=plan.precision,
         target=plan.target,
-        takes_path=takes_path,
+        takes_path=path is not None,
         probe_logits=tuple(map(tuple, logits.tolist())),
     )
     return content, variant, error

@@ -1,87 +1,133 @@
-"""Gradient attacks in the L-infinity ball, for any classifier from [0, 1] images to logits.
-
-A random classifier draws its own randomness on each call. `draws` averages its gradient over that many
-calls (expectation over transformation, EOT).
-"""
+"""Gradient attacks. `draws` averages a random classifier's gradient over that many calls."""
 
 import math
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-Model = Callable[[Tensor], Tensor]
+from .losses import Model, log_odds_of_error, loss_gradient, margin
+from .search import Found, Search
+from .threat import Threat
 
 
-def project(proposals: Tensor, images: Tensor, eps: float) -> Tensor:
-    """The nearest images that the threat model allows. A NaN pixel stays as it was."""
-    proposals = torch.where(proposals.isnan(), images, proposals)
-    return proposals.clamp(images - eps, images + eps).clamp(0, 1)
+class IterativeAttack(Protocol):
+    def __call__(
+        self,
+        model: Model,
+        images: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        generator: torch.Generator,
+        steps: int,
+        targets: Tensor | None,
+        draws: int,
+        gap: float,
+    ) -> Found: ...
 
 
-def log_odds_of_error(logits: Tensor, labels: Tensor) -> Tensor:
-    """Rises with cross-entropy and has its gradient's direction, but never saturates on a confident model."""
-    others = logits.scatter(1, labels[:, None], -math.inf)
-    return others.logsumexp(dim=1) - logits.gather(1, labels[:, None])[:, 0]
+def fgsm(model: Model, images: Tensor, labels: Tensor, threat: Threat, *, draws: int = 1) -> Tensor:
+    """One step across the whole ball (Goodfellow et al. 2015)."""
+    gradient, _ = loss_gradient(model, images, lambda logits: log_odds_of_error(logits, labels), draws=draws)
+    return threat.admit(images + threat.radius * threat.direction(gradient), images)
 
 
-def loss_gradient(model: Model, images: Tensor, labels: Tensor, *, draws: int = 1) -> tuple[Tensor, Tensor]:
-    """The gradient of each image's loss, and that image's logits on the last draw."""
-    images = images.detach().requires_grad_()
-
-    def once() -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            logits = model(images)
-            (gradient,) = torch.autograd.grad(log_odds_of_error(logits, labels).sum(), images)
-        return gradient, logits.detach()
-
-    total, logits = once()
-    for _ in range(draws - 1):
-        gradient, logits = once()
-        total = total + gradient
-    return total / draws, logits
-
-
-def fgsm(model: Model, images: Tensor, labels: Tensor, *, eps: float, draws: int = 1) -> Tensor:
-    """One step of size `eps` (Goodfellow et al. 2015)."""
-    gradient, _ = loss_gradient(model, images, labels, draws=draws)
-    return project(images + eps * gradient.sign(), images, eps)
+def paper_pgd(model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+    """The weak attack of the papers' tables: 10 steps of eps/5 on the margin, with no random start and no EOT."""
+    points = images
+    for _ in range(10):
+        gradient, _ = loss_gradient(model, points, lambda logits: -margin(logits, labels))
+        points = threat.project(points + threat.radius / 5 * threat.direction(gradient), images)
+    return threat.snap(points, images)
 
 
 def pgd(
     model: Model,
     images: Tensor,
     labels: Tensor,
+    threat: Threat,
     *,
-    eps: float,
     generator: torch.Generator,
     steps: int = 20,
+    targets: Tensor | None = None,
     draws: int = 1,
-) -> Tensor:
+    gap: float = math.inf,
+) -> Found:
     """Projected gradient descent from a random start (Madry et al. 2018).
 
     The step shrinks along a cosine from `eps`, so the search first crosses the ball and then settles.
     """
-    start = torch.rand(images.shape, generator=generator).to(images.device)
-    current = best = project(images + eps * (2 * start - 1), images, eps)
-    best_margin = torch.full((len(images),), math.inf, device=images.device)
+    search = Search(model, images, labels, threat, targets, draws, gap)
+    points = threat.random_start(images, generator)
     for step in range(steps + 1):
-        if step < steps:
-            gradient, logits = loss_gradient(model, current, labels, draws=draws)
-        else:
-            with torch.no_grad():
-                gradient, logits = torch.zeros_like(current), model(current)
-        found = margin(logits, labels)
-        better = found < best_margin
-        best = torch.where(better.view(-1, 1, 1, 1), current, best)
-        best_margin = torch.where(better, found, best_margin)
-        size = eps * (1 + math.cos(math.pi * step / steps)) / 2
-        current = project(current + size * gradient.sign(), images, eps)
-    # One draw's margin would pick the luckiest draw, not the best image.
-    return best if draws == 1 else current
+        _, gradient = search.visit(points, last=step == steps)
+        points, gradient = search.drop_finished(points, gradient)
+        if not len(points):
+            break
+        size = threat.radius * (1 + math.cos(math.pi * step / steps)) / 2
+        points = threat.project(points + size * threat.direction(gradient), search.images)
+    return search.result()
 
 
-def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """How far the true class leads the best other one."""
-    others = logits.scatter(1, labels[:, None], -math.inf)
-    return logits.gather(1, labels[:, None])[:, 0] - others.amax(dim=1)
+def apgd(
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    threat: Threat,
+    *,
+    generator: torch.Generator,
+    steps: int = 100,
+    targets: Tensor | None = None,
+    draws: int = 1,
+    gap: float = math.inf,
+) -> Found:
+    """Auto-PGD (Croce and Hein 2020): momentum, and a step that halves for each image whose loss has stalled."""
+    search = Search(model, images, labels, threat, targets, draws, gap)
+    points = previous = best = threat.random_start(images, generator)
+    loss, gradient = search.visit(points)
+    best_gradient, best_loss, checked_loss = gradient, loss, loss - 1
+    size, rises = torch.full_like(loss, 2 * threat.radius), torch.zeros_like(loss)
+    periods = _periods(steps)
+    for step in range(1, steps + 1):
+        points, previous, gradient, loss, best, best_gradient, best_loss, checked_loss, size, rises = (
+            search.drop_finished(
+                points, previous, gradient, loss, best, best_gradient, best_loss, checked_loss, size, rises
+            )
+        )
+        if not len(points):
+            break
+        ahead = threat.project(torch.addcmul(points, _rows(size), threat.direction(gradient)), search.images)
+        if step > 1:
+            ahead = threat.project(0.75 * ahead + 0.5 * points - 0.25 * previous, search.images)
+        previous, points, earlier_loss = points, ahead, loss
+        loss, gradient = search.visit(points, last=step == steps)
+        rises = rises + (loss > earlier_loss)
+        better = (loss >= best_loss) | (draws > 1)
+        best, best_gradient = _where(better, points, best), _where(better, gradient, best_gradient)
+        best_loss = torch.where(better, loss, best_loss)
+        if step in periods:
+            stalled = (rises <= 0.75 * periods[step]) | (best_loss <= checked_loss)
+            points, gradient = _where(stalled, best, points), _where(stalled, best_gradient, gradient)
+            size, rises = torch.where(stalled, size / 2, size), torch.zeros_like(rises)
+            checked_loss = torch.where(
+                stalled, -math.inf, best_loss
+            )  # A fresh step size gets a period to prove itself.
+    return search.result()
+
+
+def _periods(steps: int) -> dict[int, int]:
+    """The steps at which Auto-PGD checks its progress, each with the number of steps since the last check."""
+    periods, step, length = {}, 0, max(1, int(0.22 * steps))
+    while (step := step + length) < steps:
+        periods[step] = length
+        length = max(length - max(1, int(0.03 * steps)), int(0.06 * steps), 1)
+    return periods
+
+
+def _rows(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def _where(chosen: Tensor, these: Tensor, others: Tensor) -> Tensor:
+    return torch.where(_rows(chosen), these, others)

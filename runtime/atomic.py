@@ -3,8 +3,10 @@
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from .errors import InputError
 
@@ -16,15 +18,23 @@ def check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: {parent} is not a writable folder")
 
 
-def write_file(path: Path, content: bytes) -> None:
-    """Create or replace one file."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once the block has ended well."""
     path = path.resolve()
     staged = _sibling(path, "partial")
     try:
-        _write_synced(staged, content)
+        with _synced(staged) as file:
+            yield file
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Create or replace one file."""
+    with replacing(path) as file:
+        file.write(content)
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
@@ -34,7 +44,8 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     try:
         staged.mkdir()
         for name, content in files.items():
-            _write_synced(staged / name, content)
+            with _synced(staged / name) as file:
+                file.write(content)
         if path.exists():
             path.rename(previous)
         staged.rename(path)
@@ -51,8 +62,9 @@ def _sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.{purpose}")
 
 
-def _write_synced(path: Path, content: bytes) -> None:
+@contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
     with path.open("xb") as file:
-        file.write(content)
+        yield file
         file.flush()
         os.fsync(file.fileno())

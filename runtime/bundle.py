@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .engines import Engine
-from .errors import InputError, reading
+from .errors import InputError, check_downloaded, reading
 from .manifest import Manifest, Variant
 from .probes import TOLERANCE, logit_error, probe_images
 from .schema import parse_versioned
@@ -72,6 +72,7 @@ def _read_checked(file: Path, expected: str) -> bytes:
     with reading(file, "readable"):
         content = file.read_bytes()
     if sha256(content) != expected:
+        check_downloaded(file, content)
         raise InputError(
             f"{file} is damaged or was changed after export: its {len(content):,} bytes do not match "
             f"the SHA-256 in {MANIFEST_FILE}"

@@ -39,6 +39,14 @@ def reading(path: Path | str, kind: str) -> Iterator[None]:
         raise InputError(f"{path} is damaged or is not {kind}: {describe(error)}") from error
 
 
+def check_downloaded(path: Path, content: bytes) -> None:
+    """Name the two usual reasons why a model file is no model."""
+    if not content:
+        raise InputError(f"{path} is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
 def describe(error: Exception) -> str:
     """The cause of an error, in one line."""
     if isinstance(error, ValidationError):

@@ -26,6 +26,7 @@ DESKTOP_LITTER = (".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini")
 # Named one by one because some of Pillow's other decoders hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+_BILINEAR = Image.Resampling.BILINEAR
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -60,8 +61,14 @@ def read_image(path: Path) -> Image.Image:
 def fit(image: Image.Image, shape: InputShape) -> Pixels:
     """Convert, scale and centre-crop one image. Returns HWC."""
     converted = image.convert("L" if shape.channels == 1 else "RGB")
-    fitted = ImageOps.fit(converted, (shape.width, shape.height), Image.Resampling.BILINEAR)
-    return np.asarray(fitted).reshape(shape.hwc)
+    size = np.array([shape.width, shape.height])
+    if shape.resize is None or converted.size == tuple(size):
+        return np.asarray(ImageOps.fit(converted, (shape.width, shape.height), _BILINEAR)).reshape(shape.hwc)
+    # The whole-pixel crop of torchvision's Resize and CenterCrop, without scaling the part that is cut off.
+    scaled = np.array(converted.size) * shape.resize // min(converted.size)
+    corner = np.rint((scaled - size) / 2)
+    box = np.concatenate([corner, corner + size]) * np.tile(converted.size, 2) / np.tile(scaled, 2)
+    return np.asarray(converted.resize((shape.width, shape.height), _BILINEAR, tuple(box))).reshape(shape.hwc)
 
 
 def fit_all(pixels: Pixels, shape: InputShape) -> Pixels:

@@ -59,8 +59,10 @@ class Variant(Record):
 class Provenance(Record):
     edgeproof: str
     model: str
-    checkpoint_sha256: Sha256
-    training: DataUse
+    source_sha256: Sha256
+    """Of the checkpoint or the ONNX file that was exported."""
+    training: DataUse | None
+    """None for a third-party model."""
     calibration: DataUse | None
     fingerprints_sha256: Sha256
 

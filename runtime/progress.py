@@ -1,10 +1,15 @@
 """How long-running functions report progress without knowing who is listening."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 
 class Progress(Protocol):
     def __call__(self, task: str, done: int, total: int, detail: str = "") -> None: ...
+
+
+Remark = Callable[[str], None]
+"""Takes a line that should stay on the screen, such as a time estimate."""
 
 
 def silent(task: str, done: int, total: int, detail: str = "") -> None:

@@ -75,8 +75,8 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity) -> Choice:
         terms = best.terms
         return Choice(
             best.variant,
-            f"the fastest to pass a {terms.effort} audit here (eps {terms.eps:.4g} {terms.norm}, "
-            f"{', '.join(terms.checks)}, at most {100 * terms.max_drop:g} points lost)",
+            f"the fastest to pass an audit here ({terms.in_words}; "
+            f"{', '.join(terms.checks)}; at most {100 * terms.max_drop:g} points lost)",
         )
     # FP32 arithmetic hardly depends on the engine, so its failure anywhere counts.
     if any(record.variant == FP32 and record.verdict == "fail" for record in records):

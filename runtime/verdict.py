@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ from .schema import Record
 Verdict = Literal["pass", "fail", "inconclusive"]
 Check = Literal["clean", "adversarial", "corruption"]
 Effort = Literal["quick", "standard", "full"]
+Norm = Literal["linf", "l2"]
+PixelGrid = Literal["float", "uint8"]
 
 ALPHA = 0.05
 """The highest chance that a candidate whose true drop is at the limit gets a PASS."""
@@ -24,11 +27,24 @@ class Terms(Record):
 
     eps: float | None
     """None when the checks include no attack."""
-    norm: Literal["linf"]
+    norm: Norm
+    pixels: PixelGrid
+    """With uint8, examples had to survive being saved as 8-bit images."""
     effort: Effort
     checks: tuple[Check, ...]
     max_drop: float
     """A fraction, like every accuracy and drop in a record."""
+
+    @property
+    def in_words(self) -> str:
+        if self.eps is None:
+            return f"{self.effort} effort"
+        budget = (
+            f"L2 eps {self.eps:.3g}"
+            if self.norm == "l2"
+            else f"L-infinity eps {255 * self.eps:.3g}/255 ({self.eps:.3g})"
+        )
+        return f"{budget}{' on 8-bit pixels' * (self.pixels == 'uint8')}, {self.effort} effort"
 
 
 class Drop(Record):
@@ -37,6 +53,13 @@ class Drop(Record):
     mean: float
     lower: float
     upper: float
+
+    @property
+    def in_points(self) -> str:
+        mean, lower, upper = (
+            round(100 * share, 1) + 0.0 for share in (self.mean, self.lower, self.upper)
+        )  # No "-0.0".
+        return f"{mean} ({lower} to {upper})"
 
 
 def paired_drop(reference: ArrayLike, candidate: ArrayLike, *, alpha: float = ALPHA) -> Drop:
@@ -65,8 +88,13 @@ def _upper_bound(drops: NDArray[np.float64], alpha: float) -> float:
     upper quantile of the weighted mean. The added image keeps the bound valid when no image differs, where
     a t-interval or a bootstrap collapses to zero. For drops of 0 and 1 this is Clopper and Pearson's bound.
     """
-    values, counts = np.unique(np.append(drops, 1.0), return_counts=True)
-    means = np.random.default_rng(0).dirichlet(counts, _DRAWS) @ values
+    values, counts = np.unique(np.append(drops.round(9), 1.0), return_counts=True)
+    return _quantile(tuple(values.tolist()), tuple(counts.tolist()), alpha)
+
+
+@lru_cache(maxsize=4096)
+def _quantile(values: tuple[float, ...], counts: tuple[int, ...], alpha: float) -> float:
+    means = np.random.default_rng(0).dirichlet(counts, _DRAWS) @ np.array(values)
     # Three standard errors further out, so that simulating the quantile errs on the wide side.
     level = 1 - alpha + 3 * math.sqrt(alpha * (1 - alpha) / _DRAWS)
-    return min(1.0, float(np.quantile(means, level)))
+    return min(1.0, float(np.quantile(means, min(1, level))))

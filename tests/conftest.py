@@ -106,8 +106,9 @@ def npz(tmp_path):
 
 
 @pytest.fixture
-def cli(capsys):
-    """Runs a command, and gives its exit code, stdout and stderr."""
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and gives its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         capsys.readouterr()

@@ -1,5 +1,6 @@
 """The twin: a torch interpreter of the very ONNX graph that is being audited."""
 
-from .interpreter import Twin
+from .interpreter import UnsupportedError
+from .twin import Twin
 
-__all__ = ["Twin"]
+__all__ = ["Twin", "UnsupportedError"]

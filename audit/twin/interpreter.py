@@ -1,92 +1,117 @@
 """Run an ONNX graph in torch, node by node."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 
 import onnx
 import torch
-from onnx import helper, numpy_helper
 from torch import Tensor
 
-from ...runtime.errors import InputError
-from ...runtime.manifest import EulerPath
-from .operators import OPERATORS, round_trip
+from ...runtime.errors import InputError, describe
+from .nodes import Node, read_nodes
+from .operators import OPERATORS
+from .operators.arguments import constant
+from .operators.quantized import round_trip
+from .relax import leaking, scores_behind
+
+_FUNCTIONS = OPERATORS | {"RoundTrip": round_trip}
 
 
-@dataclass(frozen=True)
-class _Step:
-    function: Callable[..., Tensor]
-    inputs: tuple[str, ...]
-    output: str
+class UnsupportedError(InputError):
+    """The twin cannot follow this graph."""
 
 
-class Twin:
-    """A differentiable copy of a graph. It proposes attacks, and never decides whether they worked."""
+class Program:
+    """A graph with its constants worked out, and with only the nodes that one output needs."""
 
-    def __init__(self, model: bytes, name: str = "the graph") -> None:
-        graph = onnx.load_model_from_string(model).graph
-        if unsupported := sorted({problem for node in graph.node if (problem := _unsupported(node))}):
-            raise InputError(f"cannot take gradients through {name}: it uses {', '.join(unsupported)}")
-        if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in graph.initializer):
-            raise InputError(f"{name} keeps its weights in another file, which its hash does not cover")
-        self._name, self._output = name, graph.output[0].name
-        self._constants = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in graph.initializer}
-        self._steps: list[_Step] = []
-        producers = {node.output[0]: node for node in graph.node}
-        for node in graph.node:
-            step = _Step(partial(OPERATORS[node.op_type], **_attributes(node)), tuple(node.input), node.output[0])
-            if all(name in self._constants for name in step.inputs):
-                self._constants[step.output] = self._apply(step, self._constants)
-            elif self._undoes(node, source := producers.get(node.input[0], node)):
-                self._steps.append(_Step(round_trip, tuple(source.input), step.output))
-            else:
-                self._steps.append(step)
-        self._steps = self._needed_for(self._output)
-        self._last_reader = {name: step for step in self._steps for name in step.inputs}
-
-    def __call__(self, images: Tensor, path: EulerPath | None = None) -> Tensor:
-        values = {**self._constants, "images": images}
-        if path is not None:
-            values["path"] = torch.from_numpy(path)
-        for step in self._steps:
-            values[step.output] = self._apply(step, values)
-            for name in step.inputs:
-                if self._last_reader[name] is step and name != self._output:
-                    values.pop(name, None)
-        return values[self._output]
-
-    def _undoes(self, node: onnx.NodeProto, source: onnx.NodeProto) -> bool:
-        """Whether `node` dequantizes what `source` quantized, with the same single scale."""
-        pair = (source.op_type, node.op_type) == ("QuantizeLinear", "DequantizeLinear")
-        scale = self._constants.get(node.input[1]) if pair and source.input[1:] == node.input[1:] else None
-        return scale is not None and scale.ndim == 0
-
-    def _needed_for(self, output: str) -> list[_Step]:
-        needed, steps = {output}, []
-        for step in reversed(self._steps):
-            if step.output in needed:
-                needed.update(step.inputs)
-                steps.append(step)
-        return steps[::-1]
-
-    def _apply(self, step: _Step, values: dict[str, Tensor]) -> Tensor:
+    def __init__(self, model: onnx.ModelProto, output: str, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
+        opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
+        nodes = _needed_for(output, read_nodes(model.graph))
+        read = {output, *(value for node in nodes for value in node.inputs)}
+        nodes = [_with_context(node, opset) for node in nodes]
+        if unsupported := sorted({problem for node in nodes if (problem := _unsupported(node, read))}):
+            raise UnsupportedError(f"cannot take gradients through {name}: it uses {', '.join(unsupported)}")
         try:
-            return step.function(*(values[name] if name else None for name in step.inputs))
+            self._constants = {t.name: constant(t) for t in model.graph.initializer if t.name in read}
         except NotImplementedError as error:
-            raise InputError(f"cannot take gradients through {self._name}: {step.output} has {error}") from error
+            raise UnsupportedError(f"cannot take gradients through {name}: it has {error}") from error
+
+        producers, steps = {value: node for node in nodes for value in node.outputs}, []
+        for node in nodes:
+            if all(value in self._constants for value in node.inputs if value):
+                self._apply(node, self._constants)
+            elif self._undoes(node, source := producers.get(node.inputs[0], node)):
+                steps.append(Node("RoundTrip", source.inputs, node.outputs))
+            else:
+                steps.append(node)
+        self.output, self.scores = output, scores_behind(output, producers, self._constants)
+        self._plans = {wanted: _needed_for(wanted, steps) for wanted in (self.output, self.scores)}
+        read = {output, *(value for plan in self._plans.values() for node in plan for value in node.inputs)}
+        self._constants = {key: self._placed(value) for key, value in self._constants.items() if key in read}
+
+    def run(self, inputs: dict[str, Tensor], wanted: str, *, relaxed: bool = False) -> Tensor:
+        """`wanted` is `output` or `scores`."""
+        values, plan = self._constants | inputs, self._plans[wanted]
+        last_reader = {value: node for node in plan for value in node.inputs}
+        for node in plan:
+            self._apply(node, values, relaxed)
+            for value in node.inputs:
+                if last_reader[value] is node:
+                    values.pop(value, None)
+        return values[wanted]
+
+    def _undoes(self, node: Node, source: Node) -> bool:
+        """Whether `node` dequantizes what `source` quantized, with the same single scale and zero point."""
+        if (source.op, node.op) != ("QuantizeLinear", "DequantizeLinear"):
+            return False
+        ours, theirs = ([self._constants.get(value) for value in n.inputs[1:]] for n in (node, source))
+        pairs = zip(ours, theirs, strict=False)
+        return sum(a is not None and b is not None and a.ndim == 0 and a.equal(b) for a, b in pairs) == 2
+
+    def _placed(self, value: Tensor) -> Tensor:
+        """Shapes and single numbers stay on the CPU, where reading them does not stall a GPU."""
+        return value if value.ndim == 0 or value.dtype == torch.int64 else value.to(self._device)
+
+    def _apply(self, node: Node, values: dict[str, Tensor], relaxed: bool = False) -> None:
+        inputs = [values[value] if value else None for value in node.inputs]
+        if self._device.type != "cpu" and any(x is not None and x.device.type != "cpu" for x in inputs):
+            inputs = [None if x is None else self._placed(x) for x in inputs]
+        try:
+            result = _FUNCTIONS[node.op](*inputs, **node.attributes)
+        except (NotImplementedError, KeyError, TypeError) as error:
+            raise UnsupportedError(
+                f"cannot take gradients through {self._name}: it uses a form of {node.op} ({describe(error)})"
+            ) from error
+        if isinstance(result, Tensor):
+            result = (leaking(node, inputs, result) if relaxed else result,)
+        values.update(zip(node.outputs, result, strict=False))
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, object]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+def _needed_for(output: str, nodes: Iterable[Node]) -> list[Node]:
+    needed, kept = {output}, []
+    for node in reversed(list(nodes)):
+        if needed.intersection(node.outputs):
+            needed.update(filter(None, node.inputs))
+            kept.append(node)
+    return kept[::-1]
 
 
-def _unsupported(node: onnx.NodeProto) -> str | None:
-    if node.domain not in ("", "ai.onnx") or node.op_type not in OPERATORS or len(node.output) != 1:
-        return node.op_type
+def _with_context(node: Node, opset: int) -> Node:
+    """Adds what a function asks to know besides the node's attributes."""
+    wanted = inspect.signature(OPERATORS[node.op]).parameters if node.op in OPERATORS else {}
+    context = {key: value for key, value in {"opset": opset, "outputs": len(node.outputs)}.items() if key in wanted}
+    return replace(node, attributes=context | node.attributes)
+
+
+def _unsupported(node: Node, read: set[str]) -> str | None:
+    if node.op not in OPERATORS:
+        return node.op
+    if node.op not in ("DynamicQuantizeLinear", "Split") and read.intersection(filter(None, node.outputs[1:])):
+        return f"the second output of {node.op}"
     try:
-        inspect.signature(OPERATORS[node.op_type]).bind(*node.input, **_attributes(node))
+        inspect.signature(OPERATORS[node.op]).bind(*node.inputs, **node.attributes)
     except TypeError as error:
-        return f"a form of {node.op_type} ({error})"
+        return f"a form of {node.op} ({error})"
     return None

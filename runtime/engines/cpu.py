@@ -26,7 +26,7 @@ class CpuEngine(Engine):
 
     @classmethod
     def identity(cls) -> EngineIdentity:
-        return EngineIdentity(backend="cpu", version=_onnxruntime().__version__, processor=_processor())
+        return EngineIdentity(backend="cpu", version=import_onnxruntime().__version__, processor=_processor())
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
         feeds = {"images": images} if path is None else {"images": images, "path": path}
@@ -34,7 +34,7 @@ class CpuEngine(Engine):
 
 
 def open_session(model: bytes, *, threads: int | None = None) -> Any:
-    onnxruntime = _onnxruntime()
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # Errors are raised too, and need not be printed twice.
@@ -43,7 +43,7 @@ def open_session(model: bytes, *, threads: int | None = None) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _onnxruntime() -> Any:
+def import_onnxruntime() -> Any:
     try:
         import onnxruntime
     except ModuleNotFoundError as error:

@@ -30,7 +30,21 @@ def test_the_twin_matches_onnx_runtime(bundles, model_name, images, variant, tol
     path = np.array([1, 0, 0, 1]) if bundle.variant(variant).takes_path else None
     feeds = {"images": images.numpy()} | ({} if path is None else {"path": path})
     expected = onnxruntime.InferenceSession(bundle.graph_file(variant)).run(None, feeds)[0]
-    assert np.abs(Twin(bundle.read_graph(variant))(images, path).numpy() - expected).mean() < tolerance
+    assert np.abs(Twin(bundle.read_graph(variant), device="cpu").output(images, path) - expected).mean() < tolerance
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("variant", ["reference", "int8-cpu", "int8-tensorrt", "fp16-tensorrt"])
+def test_the_twin_runs_on_another_device(bundles, model_name, images, variant, device):
+    """Torch's meta device computes nothing, but it does refuse a tensor that was left on the CPU."""
+    bundle = Bundle.open(bundles[model_name])
+    path = np.array([1, 0, 0, 1]) if bundle.variant(variant).takes_path else None
+    there, here = (Twin(bundle.read_graph(variant), device=name) for name in (device, "cpu"))
+    found = gradient(lambda x: there(x, path, relaxed=device == "meta"), images.to(device))
+    assert (found.device.type, found.shape) == (device, (32, 784))
+    if device == "cuda":
+        assert np.abs(there.output(images.cuda(), path) - here.output(images, path)).mean() < 5e-3
+        assert torch.cosine_similarity(found.cpu(), gradient(lambda x: here(x, path), images)).mean() > 0.9
 
 
 def test_gradients_equal_pytorchs_and_pass_straight_through_rounding(bundles, checkpoints, model_name, images):
@@ -38,13 +52,16 @@ def test_gradients_equal_pytorchs_and_pass_straight_through_rounding(bundles, ch
     paths = bundle.manifest.paths
     expected = gradient((lambda x: model(x, paths.masks[0])) if paths else model, images)
     for variant, least in [("fp32", 0.99), ("int8-cpu", 0.8), ("int8-tensorrt", 0.8)]:
-        found = gradient(Twin(bundle.read_graph(variant)), images)
+        found = gradient(Twin(bundle.read_graph(variant), device="cpu"), images)
         assert torch.cosine_similarity(found, expected).mean() > least
 
 
 @pytest.mark.parametrize(
     ("op", "attributes", "message"),
-    [("Erf", {}, "it uses Erf"), ("MaxPool", {"kernel_shape": [2, 2], "ceil_mode": 1}, "MaxPool.*ceil_mode")],
+    [
+        ("Det", {}, "it uses Det"),
+        ("AveragePool", {"kernel_shape": [2, 2], "dilations": [2, 2]}, "AveragePool.*dilations"),
+    ],
 )
 def test_what_is_unsupported_is_named_up_front(op, attributes, message):
     graph = Graph(InputShape(channels=1, height=4, width=4), 2)
@@ -55,5 +72,5 @@ def test_what_is_unsupported_is_named_up_front(op, attributes, message):
 
 def test_an_operator_from_another_domain_is_not_taken_for_the_standard_one():
     node = helper.make_node("Relu", ["images"], ["logits"], domain="com.example")
-    with pytest.raises(InputError, match="it uses Relu"):
+    with pytest.raises(InputError, match=r"it uses com\.example\.Relu"):
         Twin(helper.make_model(helper.make_graph([node], "g", [], [])).SerializeToString())

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -33,7 +34,9 @@ def test_the_whole_chain_on_real_data(cli, test_data, npz, tmp_path, model, fold
     code, out, _ = cli("export", checkpoint, "--out", bundle, "--data", test_data / folder, "--target", "cpu")
     assert (code, "int8-cpu" in out) == (0, True)
 
-    code, out, _ = cli("audit", bundle, "--data", test_data / folder, "--eps", "2/255", "--samples", 40, "--json")
+    code, out, _ = cli(
+        "audit", bundle, "--data", test_data / folder, "--eps", "2/255", "--samples", 40, "--effort", "quick", "--json"
+    )
     result = json.loads(out)
     assert (code, result["verdict"], result["samples"], result["eps"]) == (3, "inconclusive", 40, 2 / 255)
     for row in (result["reference"], *result["candidates"]):
@@ -76,7 +79,20 @@ def test_predict_takes_files_and_folders(cli, bundles, sample, tmp_path):
 
 def test_pass_exits_0_and_fail_exits_1(cli, copy_bundle):
     bundle = copy_bundle("dcc-ecnn")
-    arguments = ("audit", bundle, "--data", SAMPLE, "--variant", "fp32", "--eps", "2/255", "--samples", 200)
+    arguments = (
+        "audit",
+        bundle,
+        "--data",
+        SAMPLE,
+        "--variant",
+        "fp32",
+        "--eps",
+        "2/255",
+        "--samples",
+        200,
+        "--effort",
+        "quick",
+    )
     code, out, _ = cli(*arguments)
     assert (code, out.splitlines()[-1]) == (0, "Verdict: PASS")
 
@@ -90,6 +106,10 @@ def test_pass_exits_0_and_fail_exits_1(cli, copy_bundle):
     code, out, _ = cli(*arguments)
     assert (code, out.splitlines()[-1]) == (1, "Verdict: FAIL")
     assert load(bundle).variant == "reference"
+    verdicts = [
+        json.loads(file.read_text())["verdict"] for file in sorted(Path().glob("edgeproof-audits/*/audit.json"))
+    ]
+    assert verdicts == ["pass", "fail"], "the second run keeps the first one's files"
 
 
 @pytest.mark.parametrize(
@@ -111,6 +131,9 @@ def test_pass_exits_0_and_fail_exits_1(cli, copy_bundle):
         (f"audit model --data {SAMPLE}", "not a bundle"),
         (f"audit bundle --data {SAMPLE} --eps big", "such as 0.1 or 8/255"),
         (f"audit bundle --data {SAMPLE} --backend cuda", "no backend 'cuda'"),
+        (f"audit bundle --data {SAMPLE} --eps 8", "did you mean 8/255"),
+        (f"audit bundle --data {SAMPLE} --out bundle/here", "inside the bundle"),
+        (f"audit bundle --data {SAMPLE} --cifar10-c empty", "labels.npy: no such file"),
         ("audit bundle", "--data"),
         ("predict bundle missing.png", "missing.png: no such file"),
         ("predict bundle junk.npz", "junk.npz is damaged or is not an image"),

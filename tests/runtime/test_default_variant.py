@@ -7,7 +7,7 @@ from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import AuditRecord, write_record
 from edgeproof.runtime.verdict import Terms
 
-TERMS = Terms(eps=0.1, norm="linf", effort="standard", checks=("clean", "adversarial"), max_drop=0.02)
+TERMS = Terms(eps=0.1, norm="linf", pixels="float", effort="standard", checks=("clean", "adversarial"), max_drop=0.02)
 HERE = CpuEngine.identity()
 
 

@@ -1,0 +1,51 @@
+"""How much work each effort spends on an image."""
+
+import math
+from dataclasses import dataclass
+
+from ..perturb import apgd, pgd
+from ..perturb.attacks import IterativeAttack
+from ..runtime.verdict import Effort
+
+
+@dataclass(frozen=True)
+class Round:
+    """One run of an attack, from a fresh start.
+
+    It takes the images whose lead is still falling, and those that are within `reach`: what is left of their lead
+    is at most that share of what earlier rounds took away.
+    """
+
+    steps: int
+    reach: float = math.inf
+    draws: int = 4
+    """Paths for each gradient, if the model is random."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    attack: IterativeAttack
+    untargeted: tuple[Round, ...]
+    targeted: tuple[Round, ...] = ()
+    """Each is run for each of an image's likeliest wrong classes."""
+    square_queries: int = 0
+    queries_without_twin: int = 2000
+    autoattack: bool = False
+
+
+RIVALS = 9
+
+_UNTARGETED = (Round(10, draws=2), Round(30, 0.1), Round(100, 0))
+_TARGETED = (Round(5, draws=2), Round(20, 0.5), Round(100, 0.08), Round(300, 0))
+
+PLANS: dict[Effort, Plan] = {
+    "quick": Plan("pgd", pgd, (Round(20), Round(100, 0)), queries_without_twin=300),
+    "standard": Plan("apgd-ce", apgd, _UNTARGETED, _TARGETED, square_queries=150),
+    "full": Plan(
+        "apgd-ce", apgd, _UNTARGETED, _TARGETED, square_queries=5000, queries_without_twin=5000, autoattack=True
+    ),
+}
+
+# Where gradients are masked, progress says nothing about how near an image is, so every image gets every run.
+WORKAROUND = Plan("workaround", pgd, (Round(50),), (Round(30),), square_queries=2000)

@@ -1,0 +1,47 @@
+"""`evidence.npz`: the audited images, each one's strongest example for each model, and what repeats the run."""
+
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from ..runtime.atomic import replacing
+from .journal import Journal
+from .result import AuditResult
+
+EVIDENCE_FILE = "evidence.npz"
+FORMAT_VERSION = 1
+
+
+def write_evidence(path: Path, result: AuditResult, journal: Journal) -> None:
+    """Written a chunk at a time, so that memory does not grow with the sample."""
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "audit": result.model_dump_json(),
+        "seed": result.seed,
+        "models": [model.name for model in result.models],
+    }
+    rows = {name: journal.shared(name) for name in ("indices", "labels", "images")}
+    rows["clean"] = journal.by_subject("clean")
+    if result.eps is not None:
+        rows["robust"], rows["found_by"] = journal.by_subject("adversarial"), journal.by_subject("found by")
+        rows["examples"] = journal.by_subject("examples")
+    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, fact in facts.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, np.array(fact))
+        for name, parts in rows.items():
+            _write_rows(archive, name, result.samples, parts)
+
+
+def _write_rows(archive: zipfile.ZipFile, name: str, count: int, parts: Iterable[NDArray[Any]]) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        for number, part in enumerate(parts):
+            if not number:
+                header = {"descr": npy.dtype_to_descr(part.dtype), "fortran_order": False}
+                npy.write_array_header_1_0(member, header | {"shape": (count, *part.shape[1:])})
+            member.write(part.tobytes())

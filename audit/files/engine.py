@@ -1,0 +1,51 @@
+"""A third-party file on ONNX Runtime, unchanged, behind the interface of a bundle's engine."""
+
+import numpy as np
+import torch
+
+from ...runtime.engines import CpuEngine, Engine, EngineIdentity, Logits
+from ...runtime.engines.cpu import open_session
+from ...runtime.errors import InputError, reading
+from ...runtime.images import Batch
+from ...runtime.manifest import EulerPath
+from ...runtime.probes import logit_error, probe_images
+from .interface import Interface
+from .onnx_file import OnnxFile
+
+_BATCH_PIXELS = 8 * 224 * 224
+
+
+class FileEngine(Engine):
+    target = "cpu"
+
+    def __init__(self, file: OnnxFile, interface: Interface) -> None:
+        self._interface, shape = interface, interface.shape
+        self.min_batch = interface.batch or 1
+        self.max_batch = interface.batch or max(4, min(64, _BATCH_PIXELS // (shape.height * shape.width)))
+        probes = probe_images(shape)
+        with reading(file.path, "a classifier that ONNX Runtime can run"):
+            self._session = open_session(file.content)
+            self.classes = self._run_batch(np.resize(probes, (self.min_batch, *shape.chw)), None).shape[1]
+        if self.classes < 2:
+            raise InputError(f"{file.path} gives one number for each image, and must give a score for each class")
+        dynamic = any(node.op_type.startswith("DynamicQuantize") for node in file.model.graph.node)
+        self.alone = dynamic or self._depends_on_batch(probes)
+        """Whether images are run one at a time, since an answer would otherwise depend on its batch mates."""
+        if self.alone:
+            self.max_batch = 1
+
+    @classmethod
+    def identity(cls) -> EngineIdentity:
+        return CpuEngine.identity()
+
+    def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
+        values = self._interface.feed(torch.from_numpy(images)).numpy().astype(self._interface.dtype, order="C")
+        (scores,) = self._session.run([self._interface.output], {self._interface.input: values})
+        return scores.reshape(len(images), -1).astype(np.float32)
+
+    def _depends_on_batch(self, probes: Batch) -> bool:
+        singly = np.concatenate([self.run(image[None]) for image in probes])
+        try:
+            return logit_error(self.run(probes), singly) > 0.002
+        except Exception:  # It declares any batch size, and has one baked in.
+            return True

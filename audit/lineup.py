@@ -1,0 +1,122 @@
+"""The models that an audit compares, and what is known of their data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from functools import partial
+from pathlib import Path
+
+from ..datasets import Dataset, Fingerprints
+from ..runtime import Bundle, InputError, InputShape
+from ..runtime.bundle import sha256
+from ..runtime.engines import Engine
+from ..runtime.manifest import REFERENCE
+from ..runtime.records import AuditRecord, write_record
+from ..runtime.words import printable
+from .files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, class_names
+from .files.classes import Classes
+from .result import AuditResult, NotAudited
+from .subject import Subject
+from .twin import Twin, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Lineup:
+    subjects: list[Subject]
+    """The reference first."""
+    shape: InputShape
+    classes: Sequence[str]
+    seen: Fingerprints = field(default_factory=Fingerprints)
+    not_audited: tuple[NotAudited, ...] = ()
+    third_party: bool = False
+    """Whether the user described its preprocessing, and its training images are unknown."""
+    input_step: float | None = None
+    """For a model with integer input, the change of a pixel that moves it by one."""
+    feeding: str = ""
+    """Tells apart the ways in which the same files may be fed."""
+    notes: tuple[str, ...] = ()
+
+
+def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Engine]) -> Lineup:
+    """By default, every variant that runs on this backend as it is deployed."""
+    manifest = bundle.manifest
+    foreign = {n: v.target for n, v in manifest.variants.items() if v.target not in (None, backend.target)}
+    names = list(dict.fromkeys(variants)) or [n for n in manifest.variants if n != REFERENCE and n not in foreign]
+    subjects = []
+    for name in (REFERENCE, *names):
+        variant, engine, graph = bundle.variant(name), bundle.open_engine(name, backend), bundle.read_graph(name)
+        paths = manifest.paths if variant.takes_path else None
+        subject = Subject(name, variant.precision, engine, None, paths, variant.sha256, len(graph))
+        subjects.append(_with_twin(subject, partial(Twin, graph, name)))
+        if name in foreign:
+            subjects[-1].doubts.append(f"it is made for {foreign[name]}, and was only simulated on this backend")
+    not_audited = tuple(
+        NotAudited(name=name, reason=f"it needs {foreign[name]}" if name in foreign else "it was not asked for")
+        for name in manifest.variants
+        if name not in (REFERENCE, *names)
+    )
+    seen, third_party = Fingerprints(bundle.read_fingerprints()), manifest.provenance.training is None
+    return Lineup(subjects, manifest.input, manifest.classes, seen, not_audited, third_party)
+
+
+def file_lineup(paths: Sequence[Path], given: Preprocessing, classes: Classes, dataset: Dataset) -> Lineup:
+    """`paths` has the reference first."""
+    subjects, interfaces, notes = [], [], []
+    for path, name in zip(paths, _distinct_names(paths), strict=True):
+        file = OnnxFile.read(path)
+        interfaces.append(interface := Interface.of(file, given, dataset.train))
+        engine = FileEngine(file, interface)
+        subject = Subject(name, file.precision, engine, None, None, sha256(file.content), len(file.content))
+        subjects.append(_with_twin(subject, partial(FileTwin, file, interface, alone=engine.alone)))
+        if engine.alone:
+            notes.append(f"{name} was judged one image at a time, since its answers depend on their batch mates")
+        if (interface.shape, engine.classes) != (interfaces[0].shape, subjects[0].engine.classes):
+            raise InputError(
+                f"{path} maps {interface.shape.chw} to {engine.classes} classes, and its reference "
+                f"{interfaces[0].shape.chw} to {subjects[0].engine.classes}: they cannot be compared"
+            )
+    names = class_names(subjects[0].engine.classes, classes, dataset)
+    if classes is None and not dataset.numbered and names == dataset.classes:
+        notes.append("the model's classes were taken to be the folders in alphabetical order; --classes sets another")
+    return Lineup(
+        subjects,
+        interfaces[0].shape,
+        names,
+        third_party=True,
+        input_step=max((float(i.step.max()) for i in interfaces if i.dtype.kind != "f"), default=None),
+        feeding=repr(interfaces),
+        notes=tuple(notes),
+    )
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    for names in ([path.name for path in paths], list(map(str, paths))):
+        if len(set(names)) == len(paths):
+            return list(map(printable, names))
+    return [printable(f"{paths[0].name} (reference)"), printable(paths[1].name)]
+
+
+def _with_twin(subject: Subject, make: Callable[[], Twin]) -> Subject:
+    try:
+        subject.twin = make()
+    except UnsupportedError as error:
+        subject.without_twin = f"{error}; so it met only black-box and transfer attacks, which are weaker"
+    return subject
+
+
+def keep_verdicts(bundle: Bundle, result: AuditResult) -> None:
+    for candidate in result.candidates:
+        record = AuditRecord(
+            created=datetime.now(timezone.utc),
+            variant=candidate.name,
+            sha256=candidate.sha256,
+            reference_sha256=result.reference.sha256,
+            engine=result.engine,
+            terms=result.terms,
+            samples=result.samples,
+            verdict=candidate.verdict,
+            reasons=candidate.reasons,
+            drops=candidate.drops,
+            latency_ms=candidate.latency_ms,
+        )
+        write_record(bundle, record)

@@ -1,0 +1,170 @@
+"""One audit of a line-up on a data set: a trial, then chunks until there is a verdict."""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from ..datasets import Dataset, Fingerprints
+from ..datasets.cifar_c import CifarC
+from ..perturb.corruptions import CORRUPTIONS
+from ..runtime.progress import Progress, Remark
+from ..runtime.verdict import overall
+from ..runtime.words import printable
+from .breakdown import by_class, worst_class, worst_corruption
+from .budget import curve
+from .compare import Comparison, compare
+from .corruption import summarise
+from .efforts import WORKAROUND
+from .journal import Journal
+from .lineup import Lineup
+from .measure import chunk_size, measure, twin_batch
+from .options import Options
+from .result import AuditResult, Candidate, Measurement
+from .sampling import Chunk, Sampler, planned_sizes
+from .subject import Subject
+from .tally import AFTER, ALONE, Values
+from .trial import try_out
+
+_LATENCY_ROUNDS = 50
+_LATENCY_SECONDS = 5
+_CURVE_IMAGES = 100
+
+
+class Session:
+    def __init__(
+        self,
+        lineup: Lineup,
+        dataset: Dataset,
+        options: Options,
+        *,
+        cifar10_c: Path | None,
+        out: Path | None,
+        progress: Progress,
+        remark: Remark,
+    ) -> None:
+        self._lineup, self._subjects, self._asked, self._progress = lineup, lineup.subjects, options, progress
+        self._data, self._split, self._seen = dataset.name, dataset.audit_split(lineup.classes), lineup.seen
+        self._published = CifarC(cifar10_c, CORRUPTIONS, dataset) if cifar10_c else None
+        self._sizes = planned_sizes(len(self._split), options.samples)
+        if self._sampler(options.seed).take(1) is None:
+            self._subjects[0].doubts.append("every image in this data was used in training or calibration")
+            self._seen = Fingerprints()
+        for number, subject in enumerate(self._subjects):
+            subject.rng = np.random.default_rng([options.seed, number])
+        # The trial draws in an order of its own, so that choosing eps is not fitted to the first images audited.
+        self._options = try_out(lineup, partial(self._draw, options.seed + 1), options, self._sizes, progress, remark)
+        self._sample = self._sampler(options.seed)
+        self.journal = Journal(out, self._identity(cifar10_c), len(self._subjects)) if out else None
+
+    def run(self) -> AuditResult:
+        terms, reference = self._options.terms, self._subjects[0]
+        found = compare(self._subjects, self._grow, terms, self._sizes)
+        few = self._draw(self._options.seed, min(self._sample.taken, _CURVE_IMAGES, chunk_size(self._lineup.shape)))
+        measured = {s: self._measurement(s, found, few, latency) for s, latency in self._latencies(few).items()}
+        candidates = (
+            Candidate(
+                **dict(measured[subject]),
+                verdict=judgement.verdict,
+                drops=judgement.drops,
+                reasons=judgement.reasons,
+                worst_class=worst_class(found.tallies[reference], found.tallies[subject], self._lineup.classes),
+                worst_corruption=worst_corruption(*(measured[s].corruption_errors for s in (reference, subject))),
+            )
+            for subject, judgement in found.judgements.items()
+        )
+        corruptions = "CIFAR-10-C" if self._published else "re-created"
+        devices = [str(subject.device) for subject in self._subjects if subject.twin and self._options.attacked]
+        return AuditResult(
+            verdict=overall(judgement.verdict for judgement in found.judgements.values()),
+            samples=self._sample.taken,
+            curve_images=len(few),
+            eps=terms.eps,
+            terms=terms,
+            alpha=found.alpha,
+            seed=self._options.seed,
+            data=printable(self._data),
+            corruptions=corruptions if "corruption" in terms.checks else None,
+            engine=reference.engine.identity(),
+            twin_device=min(devices, default=None),
+            reference=measured[reference],
+            candidates=tuple(candidates),
+            not_audited=self._lineup.not_audited,
+            notes=(*self._lineup.notes, *self._notes(found)),
+        )
+
+    def _sampler(self, seed: int) -> Sampler:
+        return Sampler(self._split, self._lineup.shape, self._seen, seed)
+
+    def _draw(self, seed: int, count: int) -> Chunk:
+        chunk = self._sampler(seed).take(count)
+        assert chunk is not None
+        return chunk
+
+    def _identity(self, cifar10_c: Path | None) -> str:
+        models = [[subject.sha256 for subject in self._subjects], self._lineup.feeding]
+        method = [version("edgeproof"), self._options.terms, self._options.attacks, self._options.seed, cifar10_c]
+        return json.dumps([models, self._subjects[0].engine.identity(), method], default=str)
+
+    def _grow(self, size: int) -> Iterator[Sequence[Values]]:
+        while chunk := self._sample.take(min(chunk_size(self._lineup.shape), size - self._sample.taken)):
+            announce = partial(self._announce, self._sample.taken - len(chunk), size)
+            work = partial(measure, self._subjects, chunk, self._options, self._published, announce)
+            yield self.journal.recall_or(chunk, work) if self.journal else work()
+            self._progress("auditing", self._sample.taken, size)
+
+    def _announce(self, done: int, size: int, subject: Subject, stage: str) -> None:
+        self._progress("auditing", done, size, f"{subject.name}: {stage}")
+
+    def _latencies(self, chunk: Chunk) -> dict[Subject, float]:
+        """In turns, so that a busy machine slows every model alike."""
+        image, rounds = chunk.images[:1].numpy(), []
+        while len(rounds) < _LATENCY_ROUNDS and sum(map(sum, rounds[3:])) < 1000 * _LATENCY_SECONDS:
+            rounds.append([s.engine.latency_ms(image, s.draw_paths(1)[0]) for s in self._subjects])
+        return dict(zip(self._subjects, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+    def _measurement(self, subject: Subject, found: Comparison, few: Chunk, latency_ms: float) -> Measurement:
+        tally, reference = found.tallies[subject], found.tallies[self._subjects[0]]
+        after = {attack: scores.mean() for attack, scores in tally.under(AFTER).items()}
+        if worked_round := tally.mean("worked round"):
+            after[WORKAROUND.name] = tally["adversarial"].mean()
+        drawn = self.journal and self._options.attacked and subject.twin and not worked_round
+        return Measurement(
+            name=subject.name,
+            sha256=subject.sha256,
+            bytes=subject.size,
+            latency_ms=latency_ms,
+            clean=float(tally["clean"].mean()),
+            corrupted=tally.mean("corruption"),
+            robust=tally.mean("adversarial"),
+            after=after,
+            alone={attack: scores.mean() for attack, scores in tally.under(ALONE).items()},
+            curve=curve(subject, few, self._options.threat, twin_batch(self._lineup.shape)) if drawn else (),
+            by_class=by_class(tally, self._lineup.classes),
+            corruption_errors=summarise(tally["cells"], reference["cells"]) if "cells" in tally else None,
+            doubts=tuple(found.doubts[subject]),
+        )
+
+    def _notes(self, found: Comparison) -> Iterator[str]:
+        sample, asked, terms = self._sample, self._asked, self._options.terms
+        if terms.eps != asked.terms.eps:
+            yield "eps was chosen to leave the reference about half of its accuracy; --eps sets your own"
+        if self._options.attacked and terms.pixels != asked.terms.pixels:
+            yield "a model takes integers, so every example was kept on the 8-bit grid"
+        if self._lineup.third_party:
+            yield "edgeproof did not train this model, so it is for you to keep its training images out of the data"
+        if sample.seen:
+            yield f"images left out because training or calibration used them: {sample.seen:,}"
+        if sample.repeated:
+            yield f"images left out as copies of others: {sample.repeated:,}"
+        if asked.samples is not None and sample.taken < asked.samples:
+            yield f"the data has only {sample.taken:,} of the {asked.samples:,} images asked for"
+        if self.journal and self.journal.resumed:
+            yield f"resumed: an interrupted run had measured {self.journal.resumed:,} of the images"
+        for subject, tally in found.tallies.items():
+            if tally.mean("worked round"):
+                yield f"the attack on {subject.name} showed signs of failing, so slower attacks were added"

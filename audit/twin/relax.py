@@ -1,0 +1,58 @@
+"""Ways round flat spots in a graph: leave out its tail, and let the rest leak gradient."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from .nodes import Node
+
+_LEAK = 0.01
+_SATURATING = {
+    "Clip",
+    "Erf",
+    "HardSigmoid",
+    "Max",
+    "Min",
+    "Relu",
+    "Sigmoid",
+    "Softmax",
+    "Softsign",
+    "Tanh",
+    "RoundTrip",
+}
+_COMPARING = {"Greater": 1, "GreaterOrEqual": 1, "Less": -1, "LessOrEqual": -1}
+
+_RESHAPING = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_RISING = {
+    *("Add", "Cast", "Ceil", "Clip", "DequantizeLinear", "Exp", "Floor", "Log", "LogSoftmax", "QuantizeLinear"),
+    *("Relu", "Round", "Sigmoid", "Softmax", "Sub", "Tanh"),
+}
+
+
+def scores_behind(output: str, producers: Mapping[str, Node], constants: Mapping[str, Tensor]) -> str:
+    """The earliest value that ranks the classes as `output` does: before any final softmax, rounding or clipping."""
+    while (node := producers.get(output)) and node.inputs and node.inputs[0] not in constants:
+        others = [constants.get(name) for name in node.inputs[1:] if name]
+        scalars = [float(value) for value in others if value is not None and value.numel() == 1]
+        rising = node.op in _RISING or (node.op in ("Mul", "Div") and all(value > 0 for value in scalars))
+        if node.op not in _RESHAPING and not (rising and len(scalars) == len(others)):
+            break
+        output = node.inputs[0]
+    return output
+
+
+def leaking(node: Node, inputs: list[Tensor | None], value: Tensor) -> Tensor:
+    """The same value, with a little of the input's gradient where the operator has none (BPDA, Athalye et al. 2018)."""
+    x = inputs[0] if inputs else None
+    if x is None or not x.is_floating_point():
+        return value
+    if node.op in ("Sin", "Cos"):  # A small, fast ripple has a slope that drowns the useful one.
+        return value.detach()
+    if node.op in _COMPARING and inputs[1] is not None:
+        x = _COMPARING[node.op] * (x - inputs[1])
+    elif node.op == "QuantizeLinear" and inputs[1] is not None:
+        x = x / inputs[1].mean()
+    elif node.op not in _SATURATING:
+        return value
+    x = x.nan_to_num()
+    return value + _LEAK * (x - x.detach())

@@ -1,0 +1,47 @@
+"""A graph as a differentiable classifier."""
+
+import onnx
+import torch
+from torch import Tensor
+
+from ...runtime.engines import Logits
+from ...runtime.errors import InputError
+from ...runtime.manifest import EulerPath
+from .interpreter import Program
+
+
+class Twin:
+    """A differentiable copy of a graph. It proposes attacks, and never decides whether they worked."""
+
+    def __init__(
+        self,
+        model: bytes | onnx.ModelProto,
+        name: str = "the graph",
+        *,
+        output: str = "logits",
+        device: str | None = None,
+    ) -> None:
+        """On CUDA when there is one, unless `device` says otherwise."""
+        model = onnx.load_model_from_string(model) if isinstance(model, bytes) else model
+        if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
+            raise InputError(f"{name} keeps its weights in another file, which its hash does not cover")
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._program = Program(model, output, name, self.device)
+
+    def __call__(self, images: Tensor, path: EulerPath | None = None, *, relaxed: bool = False) -> Tensor:
+        """Class scores from before any final softmax. `relaxed` lets flat parts of the graph leak gradient."""
+        return self._exactly(images, path, self._program.scores, relaxed)
+
+    @torch.no_grad()
+    def output(self, images: Tensor, path: EulerPath | None = None) -> Logits:
+        """What the engine should give."""
+        return self._exactly(images, path, self._program.output, False).cpu().numpy()
+
+    def _exactly(self, images: Tensor, path: EulerPath | None, wanted: str, relaxed: bool) -> Tensor:
+        # TF32 would put the twin further from its engine than the check between them allows.
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            return self._run(images, path, wanted, relaxed)
+
+    def _run(self, images: Tensor, path: EulerPath | None, wanted: str, relaxed: bool) -> Tensor:
+        inputs = {"images": images} | ({} if path is None else {"path": torch.from_numpy(path)})
+        return self._program.run(inputs, wanted, relaxed=relaxed).reshape(len(images), -1)

@@ -1,0 +1,114 @@
+"""Gradient attacks on one model through its twin, spent on the images that they can still break."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..perturb import arc, fgsm, margin, paper_pgd
+from ..perturb.attacks import IterativeAttack
+from ..perturb.autoattack import gradient_parts
+from ..perturb.losses import log_odds_of_error, loss_gradient, rivals
+from .efforts import RIVALS, Round
+from .subject import Scores
+from .worst import Worst
+
+_FGSM_DRAWS = 4
+_ARC_MEMBERS = 8
+_GAP = 0.05
+"""How far past the boundary an attack goes before it stops, as a share of a typical clean margin."""
+
+
+class WhiteBox:
+    def __init__(self, worst: Worst, generator: torch.Generator, batch: int, *, relaxed: bool = False) -> None:
+        self._worst, self._subject, self._threat = worst, worst.subject, worst.threat
+        self._generator, self._batch = generator, batch
+        self._model = worst.subject.differentiable(relaxed=relaxed)
+        logits, dead = [], []
+        for rows in torch.arange(len(worst.images)).split(batch):
+            images, labels = self._on_device(rows)
+            gradient, (found,) = loss_gradient(self._model, images, partial(log_odds_of_error, labels=labels))
+            logits.append(found.cpu())
+            dead.append(~(gradient.flatten(1).isfinite().all(dim=1) & gradient.flatten(1).any(dim=1)).cpu())
+        self._logits = torch.cat(logits)
+        self._gap = _GAP * float(margin(self._logits, worst.labels).abs().nanmedian())
+        self.dead = torch.cat(dead).numpy()
+        """Where the clean image's gradient is zero or not finite."""
+        self.unfinished = np.zeros(len(worst.images), bool)
+        """Where an attack ran out of rounds while the lead was still falling."""
+        self.twin_fooled = np.zeros(len(worst.images), bool)
+
+    def fgsm(self, rows: Tensor) -> Tensor:
+        attack = partial(fgsm, self._model, threat=self._threat, draws=self._subject.draws(_FGSM_DRAWS))
+        return self._once("fgsm", rows, attack)
+
+    def paper_pgd(self, rows: Tensor) -> Tensor:
+        return self._once("paper-pgd", rows, partial(paper_pgd, self._model, threat=self._threat))
+
+    def arc(self, rows: Tensor) -> Tensor:
+        """Sampled paths stand in for the members, which are too many to list."""
+        paths = self._subject.draw_paths(_ARC_MEMBERS)
+        members = [(1 / len(paths), self._subject.differentiable(path)) for path in paths]
+        return self._once("arc", rows, partial(arc, members, threat=self._threat))
+
+    def autoattack(self, seed: int) -> None:
+        classes, random = self._logits.shape[1], self._subject.paths is not None
+        for part in gradient_parts(self._model, self._threat, classes=classes, random=random, seed=seed):
+            self._once("autoattack", self._worst.standing(), part)
+
+    def untargeted(self, name: str, attack: IterativeAttack, rounds: Sequence[Round], rows: Tensor) -> Scores:
+        """Its first round takes `rows`, broken or not. Returns the lowest score that it reached on each by itself."""
+        return self._pursue(name, attack, rounds, rows, None)
+
+    def targeted(self, name: str, attack: IterativeAttack, rounds: Sequence[Round]) -> None:
+        rows = self._worst.standing()
+        targets = rivals(self._logits[rows], self._worst.labels[rows], RIVALS)
+        self._pursue(name, attack, rounds, rows.repeat(targets.shape[1]), targets.T.flatten())
+
+    def _pursue(
+        self, name: str, attack: IterativeAttack, rounds: Sequence[Round], rows: Tensor, targets: Tensor | None
+    ) -> Scores:
+        """Short runs for every (image, target) pair, and longer ones only for those that came close."""
+        worst, reached = self._worst, np.ones(len(self._worst.images))
+        clean = margin(self._logits[rows], worst.labels[rows], targets)
+        left, unfinished = clean.clone(), torch.zeros(len(rows), dtype=torch.bool)
+        for number, this in enumerate(rounds):
+            chosen = unfinished | (left <= this.reach * (clean - left)) if number else torch.ones_like(unfinished)
+            waiting = chosen.nonzero()[:, 0]
+            while True:
+                if number or targets is not None:
+                    waiting = waiting[torch.from_numpy(worst.unbroken)[rows[waiting]]]
+                pairs, waiting = waiting[: self._batch], waiting[self._batch :]
+                if not len(pairs):
+                    break
+                images, labels = self._on_device(rows[pairs])
+                found = attack(
+                    self._model,
+                    images,
+                    labels,
+                    self._threat,
+                    generator=self._generator,
+                    steps=this.steps,
+                    targets=None if targets is None else targets[pairs].to(images.device),
+                    draws=self._subject.draws(this.draws),
+                    # If the engine withstood an example that fooled the twin, the next round goes further.
+                    gap=self._gap * 3**number,
+                )
+                np.minimum.at(reached, rows[pairs].numpy(), worst.offer(name, rows[pairs], found.examples)[1])
+                left[pairs], unfinished[pairs] = left[pairs].minimum(found.margins.cpu()), found.unfinished.cpu()
+        self.unfinished[rows[unfinished].numpy()] = True
+        self.twin_fooled[rows[left < -self._gap].numpy()] = True
+        return reached
+
+    def _once(self, name: str, rows: Tensor, attack: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Returns the chunk's images, with this attack's examples in `rows`."""
+        examples = self._worst.images.clone()
+        for part in rows.split(self._batch) if len(rows) else ():
+            examples[part] = self._worst.offer(name, part, attack(*self._on_device(part)))[0]
+        return examples
+
+    def _on_device(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        device = self._subject.device
+        return self._worst.images[rows].to(device), self._worst.labels[rows].to(device)

@@ -1,0 +1,59 @@
+"""Image operations that several corruptions share.
+
+The published constants are in pixels of a 32x32 image. On larger images, lengths grow with the shorter side.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage, signal
+
+Image = NDArray[np.float64]
+"""HWC, in [0, 1]."""
+
+
+def scale(image: Image) -> float:
+    return max(1.0, min(image.shape[:2]) / 32)
+
+
+def coarse_shape(image: Image) -> tuple[int, int]:
+    """The size at which to make a texture for this image."""
+    return math.ceil(image.shape[0] / scale(image)), math.ceil(image.shape[1] / scale(image))
+
+
+def enlarge(texture: Image, image: Image) -> Image:
+    """A two-dimensional texture, stretched over the image."""
+    factors = np.divide(image.shape[:2], texture.shape)
+    return np.asarray(ndimage.zoom(texture, factors, order=1, mode="nearest", grid_mode=True))[..., None]
+
+
+def as_uint8(image: Image) -> NDArray[np.uint8]:
+    """Truncated, as in the published files. The nudge keeps a pixel that was not changed at its level."""
+    return (image.clip(0, 1) * 255 + 1e-6).astype(np.uint8)
+
+
+def filtered(image: Image, kernel: Image, *, mirror: bool) -> Image:
+    reach = len(kernel) // 2
+    padded = np.pad(image, [(reach, reach), (reach, reach), (0, 0)], "reflect" if mirror else "edge")
+    return signal.fftconvolve(padded, kernel[::-1, ::-1, None] / kernel.sum(), mode="valid", axes=(0, 1))
+
+
+def streaked(image: Image, radius: float, sigma: float, degrees: float) -> Image:
+    """ImageMagick's motion blur: half of a Gaussian, along one ray."""
+    reach = 2 * math.ceil(radius)
+    along, kernel = np.arange(reach + 1), np.zeros((2 * reach + 1,) * 2)
+    rows, columns = (np.rint(along * f(math.radians(degrees))).astype(int) for f in (math.sin, math.cos))
+    np.add.at(kernel, (reach + rows, reach + columns), np.exp(-0.5 * (along / sigma) ** 2))
+    return filtered(image, kernel, mirror=False)
+
+
+def zoomed(image: Image, factor: float) -> Image:
+    """Magnified about its centre, at the same size."""
+    for axis in (0, 1):
+        last = image.shape[axis] - 1
+        source = (np.arange(last + 1) - last / 2) / factor + last / 2
+        below = source.astype(int)
+        share = np.expand_dims(source - below, [other for other in range(3) if other != axis])
+        image = (1 - share) * image.take(below, axis) + share * image.take(np.minimum(below + 1, last), axis)
+    return image

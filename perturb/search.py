@@ -1,0 +1,89 @@
+"""What iterative attacks share: keep each image's best point, and drop the images that are broken."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .losses import Model, log_odds_of_error, loss_gradient, margin
+from .threat import Threat
+
+
+@dataclass(frozen=True)
+class Found:
+    examples: Tensor
+    margins: Tensor
+    """The true class's lead on each example: over the target, if there was one and the model is not yet fooled."""
+    unfinished: Tensor
+    """Where the lead was still falling so fast that as many steps again would have closed it."""
+
+
+class Search:
+    """The loss is the lead over `targets`, or cross-entropy without them.
+
+    An image is finished once the model is wrong on it by `gap`, which leaves room for an engine's rounding.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        images: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        targets: Tensor | None,
+        draws: int,
+        gap: float,
+    ) -> None:
+        self.images = images
+        """Those still under attack."""
+        self._model, self._threat, self._draws, self._gap = model, threat, draws, gap
+        self._labels, self._targets = labels, targets
+        self._rows = torch.arange(len(images), device=images.device)
+        self._examples = images.clone()
+        self._margins = torch.full((len(images),), math.inf, device=images.device)
+        self._history: list[Tensor] = []
+        self._streak = torch.zeros_like(self._rows)
+
+    def visit(self, points: Tensor, *, last: bool = False) -> tuple[Tensor, Tensor]:
+        """The loss and its gradient at one point for each image still under attack."""
+        examples = self._threat.snap(points, self.images)
+        if last:
+            with torch.no_grad():
+                gradient, outputs = torch.zeros_like(points), [self._model(examples) for _ in range(self._draws)]
+        else:
+            gradient, outputs = loss_gradient(self._model, examples, self._loss, draws=self._draws)
+        margins = torch.stack([margin(logits, self._labels) for logits in outputs])
+        loss = torch.stack([self._loss(logits) for logits in outputs]).mean(dim=0)
+        lead = margins.mean(dim=0)
+        if self._targets is not None:
+            lead = torch.where(lead < 0, lead, -loss)
+        lead = lead.nan_to_num(-math.inf)
+        # A random model's lowest margin marks its unluckiest draw, not the best point, so there the latest counts.
+        better = (lead <= self._margins[self._rows]) | (self._draws > 1)
+        self._examples[self._rows[better]] = examples[better]
+        self._margins[self._rows[better]] = lead[better]
+        self._history.append(self._margins.clone())
+        self._streak = (self._streak + 1) * (margins.amax(dim=0) < -self._gap)
+        return loss, gradient
+
+    def drop_finished(self, *state: Tensor) -> tuple[Tensor, ...]:
+        """Stop attacking the finished images, and take their rows out of the attack's own `state` too."""
+        keep = self._streak < (1 if self._draws == 1 else 2)
+        if keep.all():
+            return state
+        self.images, self._labels, self._rows = self.images[keep], self._labels[keep], self._rows[keep]
+        self._streak = self._streak[keep]
+        self._targets = None if self._targets is None else self._targets[keep]
+        return tuple(part[keep] for part in state)
+
+    def result(self) -> Found:
+        fifth = max(1, len(self._history) // 5)
+        history = torch.stack([self._history[0], *self._history])
+        fall = history[-2 * fifth : -fifth].mean(dim=0) - history[-fifth:].mean(dim=0)
+        return Found(self._examples, self._margins, (self._margins > 0) & (self._margins < 5 * fall))
+
+    def _loss(self, logits: Tensor) -> Tensor:
+        if self._targets is None:
+            return log_odds_of_error(logits, self._labels)
+        return -margin(logits, self._labels, self._targets)

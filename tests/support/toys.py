@@ -1,0 +1,73 @@
+"""Hand-built graphs whose true robustness is known, and a way to audit them.
+
+In the data, the first pixel is a strong sign of the class (0.5 +- 0.2 to 0.3) and the second a faint one
+(0.5 +- 0.02). At eps 0.1, a model that reads the first is fully robust, and one that reads the second not at all.
+"""
+
+import numpy as np
+
+from edgeproof.audit import Twin
+from edgeproof.audit.lineup import Lineup
+from edgeproof.audit.options import check_options
+from edgeproof.audit.session import Session
+from edgeproof.audit.subject import Subject
+from edgeproof.datasets import Dataset, Split
+from edgeproof.export.graph import Graph
+from edgeproof.runtime import InputShape
+from edgeproof.runtime.engines import CpuEngine
+from edgeproof.runtime.manifest import Paths
+from edgeproof.runtime.progress import silent
+
+SHAPE = InputShape(channels=1, height=2, width=3)
+STRONG, FAINT = 0, 1
+
+
+def make_data(count=3000):
+    rng, labels = np.random.default_rng(0), np.arange(count) % 2
+    pixels = rng.random((count, 6))
+    pixels[:, STRONG] = 0.5 + (2 * labels - 1) * rng.uniform(0.2, 0.3, count)
+    pixels[:, FAINT] = 0.5 + (2 * labels - 1) * 0.02
+    return Split(np.rint(255 * pixels).astype(np.uint8).reshape(count, *SHAPE.hwc), labels)
+
+
+def reader(pixel, *, rounded=False, signs=None):
+    graph = Graph(SHAPE, 2, path_steps=1 if signs else None)
+    x = graph.add("Flatten", "images")
+    if rounded:
+        grid = np.float32(1 / 255), np.uint8(0)
+        x = graph.add("DequantizeLinear", graph.add("QuantizeLinear", x, *grid), *grid)
+    x = graph.add("Sub", x, np.float32(0.5))
+    if signs:
+        x = graph.add("Mul", x, graph.add("Gather", np.float32(signs), "path"))
+    graph.output = graph.add("MatMul", x, np.outer(np.eye(6)[pixel], [-10, 10]).astype(np.float32))
+    return graph.to_onnx().SerializeToString()
+
+
+class Tampered(Twin):
+    """A twin whose input goes through `tamper` first."""
+
+    def __init__(self, model, tamper):
+        super().__init__(model)
+        self.tamper = tamper
+
+    def __call__(self, images, path=None, *, relaxed=False):
+        return super().__call__(self.tamper(images), path, relaxed=relaxed)
+
+
+def subject(model, *, twin=None, probabilities=None):
+    paths = probabilities and Paths(steps=1, probabilities=probabilities, seed=0, masks=((0,),))
+    return Subject("model", "fp32", CpuEngine(model), twin or Twin(model), paths)
+
+
+def run(*subjects, data=None, eps=0.1, samples=400, checks=("clean", "adversarial"), cifar10_c=None, **options):
+    data = make_data() if data is None else data
+    classes = tuple(map(str, range(subjects[0].engine.classes)))
+    return Session(
+        Lineup(list(subjects), InputShape.of(data.items[0]), classes),
+        Dataset("toy", classes, data, None),
+        check_options(eps=eps, samples=samples, checks=checks, **options),
+        cifar10_c=cifar10_c,
+        out=None,
+        progress=silent,
+        remark=print,
+    ).run()

@@ -10,11 +10,11 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ..runtime.atomic import replacing
+from ..runtime.evidence import FORMAT_VERSION
 from .journal import Journal
 from .result import AuditResult
 
 EVIDENCE_FILE = "evidence.npz"
-FORMAT_VERSION = 1
 
 
 def write_evidence(path: Path, result: AuditResult, journal: Journal) -> None:

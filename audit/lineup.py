@@ -8,13 +8,14 @@ from pathlib import Path
 
 from ..datasets import Dataset, Fingerprints
 from ..runtime import Bundle, InputError, InputShape
-from ..runtime.bundle import sha256
-from ..runtime.engines import Engine
+from ..runtime.bundle import AUDITS_FOLDER, sha256
+from ..runtime.engines import BACKENDS, Backend
 from ..runtime.manifest import REFERENCE
 from ..runtime.records import AuditRecord, write_record
 from ..runtime.words import printable
 from .files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, class_names
 from .files.classes import Classes
+from .remote import RemoteEngine
 from .result import AuditResult, NotAudited
 from .subject import Subject
 from .twin import Twin, UnsupportedError
@@ -37,26 +38,39 @@ class Lineup:
     notes: tuple[str, ...] = ()
 
 
-def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Engine]) -> Lineup:
-    """By default, every variant that runs on this backend as it is deployed."""
-    manifest = bundle.manifest
-    foreign = {n: v.target for n, v in manifest.variants.items() if v.target not in (None, backend.target)}
-    names = list(dict.fromkeys(variants)) or [n for n in manifest.variants if n != REFERENCE and n not in foreign]
-    subjects = []
-    for name in (REFERENCE, *names):
-        variant, engine, graph = bundle.variant(name), bundle.open_engine(name, backend), bundle.read_graph(name)
-        paths = manifest.paths if variant.takes_path else None
-        subject = Subject(name, variant.precision, engine, None, paths, variant.sha256, len(graph))
-        subjects.append(_with_twin(subject, partial(Twin, graph, name)))
-        if name in foreign:
-            subjects[-1].doubts.append(f"it is made for {foreign[name]}, and was only simulated on this backend")
+def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend], url: str | None = None) -> Lineup:
+    """By default, every variant that this backend deploys. With `url`, the one that is served there."""
+    manifest, judge, notes = bundle.manifest, backend, ()
+    engines = {REFERENCE: bundle.open_engine(REFERENCE, backend)}
+    if REFERENCE in variants:
+        raise InputError(f"{REFERENCE} is what the variants are compared with: name another --variant")
+    if url is None:
+        names = variants or [name for name in bundle.deployed_by(backend) if name != REFERENCE]
+        engines |= {name: bundle.open_engine(name, backend) for name in names}
+    else:
+        remote = RemoteEngine(url, bundle)
+        if remote.variant == REFERENCE or set(variants) - {remote.variant} or remote.runs_on.backend not in BACKENDS:
+            raise InputError(f"{url} serves {remote.variant}: restart it with the --variant that is to be audited")
+        bundle.check_probes(remote.variant, remote)
+        engines[remote.variant], judge = remote, BACKENDS[remote.runs_on.backend]
+        notes = (
+            f"the verdict is bound to the server's engine: copy {AUDITS_FOLDER}/ from this bundle into the server's",
+        )
+
+    subjects, deployed = [], bundle.deployed_by(judge)
+    for name, engine in engines.items():
+        variant, graph = bundle.variant(name), bundle.read_graph(name)
+        subject = Subject(name, variant.precision, engine, None, bundle.paths_of(name), variant.sha256, len(graph))
+        subjects.append(_with_twin(subject, partial(Twin, graph, name, batch=manifest.batch)))
+        if name not in deployed:
+            subject.doubts.append(f"it is made for {variant.target}, and was only simulated on this backend")
     not_audited = tuple(
-        NotAudited(name=name, reason=f"it needs {foreign[name]}" if name in foreign else "it was not asked for")
-        for name in manifest.variants
-        if name not in (REFERENCE, *names)
+        NotAudited(name=name, reason="it was not asked for" if name in deployed else f"it needs {variant.target}")
+        for name, variant in manifest.variants.items()
+        if name not in engines
     )
     seen, third_party = Fingerprints(bundle.read_fingerprints()), manifest.provenance.training is None
-    return Lineup(subjects, manifest.input, manifest.classes, seen, not_audited, third_party)
+    return Lineup(subjects, manifest.input, manifest.classes, seen, not_audited, third_party, notes=notes)
 
 
 def file_lineup(paths: Sequence[Path], given: Preprocessing, classes: Classes, dataset: Dataset) -> Lineup:

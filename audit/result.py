@@ -47,6 +47,7 @@ class Measurement(Record):
     name: str
     sha256: str
     bytes: int
+    engine: EngineIdentity
     latency_ms: float
     """The median time of a call with one image."""
     clean: float
@@ -93,6 +94,7 @@ class AuditResult(Record):
     data: str
     corruptions: Literal["re-created", "CIFAR-10-C"] | None
     engine: EngineIdentity
+    """The one that judged the candidates."""
     twin_device: str | None
     reference: Measurement
     candidates: tuple[Candidate, ...]

@@ -57,6 +57,7 @@ def audit(
     layout: Layout | None = None,
     classes: Classes = None,
     backend: str | None = None,
+    url: str | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
@@ -66,6 +67,7 @@ def audit(
 
     By default: every variant that runs here as deployed, on a sample that grows until each has a verdict, at an `eps`
     that halves the reference's accuracy. `max_drop` is in points. `mean` to `classes` describe ONNX files.
+    With `url`, a running `edgeproof serve` judges the variant that it serves.
     A bundle keeps the verdicts. The folder `out` gets the report and the evidence, and lets an audit resume.
     """
     options = check_options(
@@ -86,10 +88,10 @@ def audit(
     )
     if folder:
         check_writable(folder / RESULT_FILE)
-    engine = find_backend(backend)
     if model.is_file() or model.suffix.lower() == ".onnx":
-        if variants or engine is not CpuEngine:
+        if variants or url or backend not in (None, CpuEngine.name):
             raise InputError("an ONNX file has no variants, and runs on the cpu backend: export it to get others")
+        find_backend(CpuEngine.name)
         bundle, dataset = None, load_dataset(data)
         lineup = file_lineup([model] if reference is None else [Path(reference), model], given, classes, dataset)
     else:
@@ -100,7 +102,7 @@ def audit(
             raise InputError(
                 f"{folder} is inside the bundle, which must hold none of your images: choose another --out"
             )
-        lineup, dataset = bundle_lineup(bundle, variants, engine), load_dataset(data)
+        lineup, dataset = bundle_lineup(bundle, variants, find_backend(backend), url), load_dataset(data)
 
     published = None if cifar10_c is None else Path(cifar10_c)
     session = Session(lineup, dataset, options, cifar10_c=published, out=folder, progress=progress, remark=remark)

@@ -89,7 +89,7 @@ class Session:
             seed=self._options.seed,
             data=printable(self._data),
             corruptions=corruptions if "corruption" in terms.checks else None,
-            engine=reference.engine.identity(),
+            engine=self._subjects[-1].engine.runs_on,
             twin_device=min(devices, default=None),
             reference=measured[reference],
             candidates=tuple(candidates),
@@ -106,9 +106,9 @@ class Session:
         return chunk
 
     def _identity(self, cifar10_c: Path | None) -> str:
-        models = [[subject.sha256 for subject in self._subjects], self._lineup.feeding]
+        models = [[(subject.sha256, subject.engine.runs_on) for subject in self._subjects], self._lineup.feeding]
         method = [version("edgeproof"), self._options.terms, self._options.attacks, self._options.seed, cifar10_c]
-        return json.dumps([models, self._subjects[0].engine.identity(), method], default=str)
+        return json.dumps([models, method], default=str)
 
     def _grow(self, size: int) -> Iterator[Sequence[Values]]:
         while chunk := self._sample.take(min(chunk_size(self._lineup.shape), size - self._sample.taken)):
@@ -137,6 +137,7 @@ class Session:
             name=subject.name,
             sha256=subject.sha256,
             bytes=subject.size,
+            engine=subject.engine.runs_on,
             latency_ms=latency_ms,
             clean=float(tally["clean"].mean()),
             corrupted=tally.mean("corruption"),

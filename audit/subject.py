@@ -12,6 +12,7 @@ from ..perturb import margin
 from ..perturb.losses import Model
 from ..runtime.engines import Engine, Logits
 from ..runtime.manifest import EulerPath, Paths, Precision
+from ..runtime.verdict import is_right
 from .twin import Twin
 
 Scores = NDArray[np.float64]
@@ -62,17 +63,17 @@ class Subject:
         """The engine's score and mean margin on paths shared by the batch. For choosing, not for reporting."""
         runs = [self.engine.run(images.numpy(), path) for path in paths]
         margins = [margin(unsaturated(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
-        scores = np.mean([is_right(logits, labels) for logits in runs], axis=0)
+        scores = np.mean([is_right(logits, labels.numpy()) for logits in runs], axis=0)
         return scores, np.mean(margins, axis=0, dtype=np.float64)
 
     def score(self, images: Tensor, labels: Tensor, *, rounds: int = SCORING_PATHS) -> Scores:
         """The engine's judgement. Each image gets fresh paths of its own, which keeps images independent."""
         if self.paths is None:
-            return is_right(self.engine.run(images.numpy()), labels)
+            return is_right(self.engine.run(images.numpy()), labels.numpy())
         scores = []
         for _ in range(rounds):
             rows = [self.engine.run(image[None], self.paths.draw(self.rng)) for image in images.numpy()]
-            scores.append(is_right(np.concatenate(rows), labels))
+            scores.append(is_right(np.concatenate(rows), labels.numpy()))
         return np.mean(scores, axis=0)
 
 
@@ -80,8 +81,3 @@ def unsaturated(outputs: Logits) -> Tensor:
     """Probabilities are all but flat near 1, and their logarithms are not."""
     probabilities = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02)
     return torch.from_numpy(np.log(outputs.clip(1e-44)) if probabilities else outputs)
-
-
-def is_right(logits: Logits, labels: Tensor) -> Scores:
-    """By the argmax that `predict` uses. Logits that are not finite, which it refuses, count as wrong."""
-    return ((logits.argmax(axis=1) == labels.numpy()) & np.isfinite(logits).all(axis=1)).astype(np.float64)

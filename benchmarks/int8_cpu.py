@@ -2,8 +2,8 @@
 
     python benchmarks/int8_cpu.py [--threads 2] [--batch 32] [--rounds 60]
 
-Both paper presets, briefly trained: the weights' values do not change the timing. Each round times every
-contender once, so a noisy machine slows them alike; a speed-up is the median of the rounds' ratios.
+Both paper presets. Each round times every contender once, so a noisy machine slows them alike; a speed-up is the
+median of the rounds' ratios.
 """
 
 import argparse
@@ -17,24 +17,18 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
+from paper_models import SHAPES, paper_bundle
 from torch import Tensor, nn
 
-from edgeproof.datasets import SAMPLE, load_dataset
-from edgeproof.export import export
-from edgeproof.runtime import Bundle, InputShape, load
+from edgeproof.runtime import Bundle, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
-from edgeproof.train import load_checkpoint, train
+from edgeproof.train import load_checkpoint
 from edgeproof.train.models import Apode
-
-SHAPES = {
-    "apode": InputShape(channels=1, height=28, width=28),  # MNIST's
-    "dcc-ecnn": InputShape(channels=3, height=32, width=32),  # CIFAR-10's
-}
 
 
 class OnePath(nn.Module):
-    """APODE's own layers in a plain Euler loop, since `torch.onnx.export` cannot trace torchdiffeq."""
+    """APODE's own layers in a plain Euler loop on one path, as one would write it for `torch.onnx.export`."""
 
     def __init__(self, model: Apode, path: Sequence[int]) -> None:
         super().__init__()
@@ -48,13 +42,7 @@ class OnePath(nn.Module):
 
 
 def contenders(name: str, folder: Path, batch: int, threads: int) -> dict[str, Callable[[], np.ndarray]]:
-    sample = load_dataset(SAMPLE).train[: max(batch, 160)]
-    pixels = sample.pixels(SHAPES[name])
-    data, checkpoint, bundle = folder / "data.npz", folder / "model.safetensors", folder / "bundle"
-    np.savez(data, images=pixels, labels=sample.labels)
-    train(name, data=data, out=checkpoint, preset="paper", epochs=1, learning_rate=1e-3, device="cpu")
-    export(checkpoint, out=bundle, data=data, targets=["cpu"])
-
+    checkpoint, bundle, pixels = paper_bundle(name, folder, max(batch, 160))
     images = to_batch(pixels[:batch])
     model, paths = load_checkpoint(checkpoint).model, Bundle.open(bundle).manifest.paths
     torch.onnx.export(
@@ -73,7 +61,7 @@ def contenders(name: str, folder: Path, batch: int, threads: int) -> dict[str, C
 
     runs = {"stock": lambda: stock.run(None, {"images": images})[0]}
     for variant in ("fp32", "int8-cpu"):
-        runs[variant] = partial(load(bundle, variant=variant, threads=threads).engine.run, images)
+        runs[variant] = partial(load(bundle, variant=variant, backend="cpu", threads=threads).engine.run, images)
     np.testing.assert_allclose(runs["fp32"](), runs["stock"](), atol=1e-3)
     return runs
 

@@ -45,9 +45,17 @@ def demo_model(model: str, folder: Path, *, progress: Progress = silent) -> Demo
     checkpoint, bundle = folder / f"{model}.safetensors", folder / model
     train(model, data=SAMPLE, out=checkpoint, epochs=epochs, augment=augment, progress=progress)
     export(checkpoint, out=bundle, data=SAMPLE, progress=progress)
-    result = audit(bundle, data=SAMPLE, samples=AUDITED_IMAGES, effort="quick", progress=progress)
+    result = audit(
+        bundle,
+        data=SAMPLE,
+        samples=AUDITED_IMAGES,
+        effort="quick",
+        backend="cpu",
+        out=folder / f"{model}-audit",
+        progress=progress,
+    )
     files = list(_save_test_images(folder / "images"))
-    return DemoResult(model, bundle, result, files, load(bundle, variant="int8-cpu").predict(files))
+    return DemoResult(model, bundle, result, files, load(bundle, variant="int8-cpu", backend="cpu").predict(files))
 
 
 def _save_test_images(folder: Path) -> Iterator[Path]:

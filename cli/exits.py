@@ -1,5 +1,6 @@
 """Every way in which a command can end, as an exit code. Only a FAIL verdict gives 1."""
 
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ import typer
 
 from ..runtime.errors import EdgeproofError, missing_extra
 from ..runtime.words import printable
-from .commands import app
+from .app import app
 
 BAD_INPUT = 2
 CRASH = 70
@@ -19,6 +20,8 @@ _TRAIN_EXTRA = ("jinja2", "onnx", "pyautoattack", "safetensors", "scipy", "torch
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    # Torch's idle threads spin for long by default, and two commands that share cores then all but stop each other.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         return app(list(arguments) or ["--help"], prog_name="edgeproof", standalone_mode=False) or 0
     except EdgeproofError as error:

@@ -13,9 +13,12 @@ from ..runtime.verdict import Verdict
 from ..runtime.words import percent, printable, size
 from .terminal import say
 
-if TYPE_CHECKING:  # These import torch.
+if TYPE_CHECKING:  # These are slow to import.
     from ..audit import AuditResult, Measurement
     from ..export import ExportResult
+    from ..runtime.bench import BenchResult
+    from ..runtime.doctor import Diagnosis
+    from ..runtime.verify import VerifyResult
     from ..train import TrainResult
 
 _COLOURS: dict[Verdict, str] = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
@@ -54,7 +57,7 @@ def exported(result: "ExportResult") -> None:
 
 def audited(result: "AuditResult") -> None:
     say(f"{result.samples:,} images of {printable(result.data)}, {result.terms.in_words}")
-    say(f"Judged by the {result.engine.backend} backend {result.engine.version} on {result.engine.processor}", "")
+    say(printable(f"Judged by the {result.engine}"), "")
     table = _table("model", "clean", "corrupted", "robust", "latency", "size", "verdict")
     table.add_row(*_measurement(result.reference))
     for candidate in result.candidates:
@@ -93,6 +96,36 @@ def audited(result: "AuditResult") -> None:
         say("Robust accuracy is an upper bound: stronger attacks may find less.")
     if result.verdict:
         say(Text.assemble("Verdict: ", _verdict(result.verdict)))
+
+
+def verified(result: "VerifyResult") -> None:
+    say(f"{result.samples:,} images replayed on the {result.engine}", f"The audit's terms: {result.terms.in_words}", "")
+    table = _table("model", "clean", "replayed", *(f"{check} drop" for check in result.reference), "result")
+    table.add_row("reference", percent(result.reference["clean"]), percent(result.reference.get("adversarial")))
+    outcomes = {"consistent": Text("consistent"), "fail": _verdict("fail")}
+    for row in result.variants:
+        drops = (drop.in_points for drop in row.drops.values())
+        table.add_row(row.name, percent(row.clean), percent(row.replayed), *drops, outcomes[row.verdict])
+    say(table, "", *(f"Note: {printable(note)}." for note in result.notes))
+    say("Replayed examples understate a direct attack: only `edgeproof audit --url` can vouch for this engine.")
+    say(Text.assemble("Result: ", outcomes[result.verdict]))
+
+
+def timings(result: "BenchResult") -> None:
+    table = _table("variant", "batch", "p50", "p99", "images/s", "calls")
+    for row in result.timings:
+        times = f"{row.p50_ms:.2f} ms", f"{row.p99_ms:.2f} ms"
+        table.add_row(row.variant, str(row.batch), *times, f"{row.images_per_second:,.0f}", str(row.calls))
+    say(f"On the {result.engine}", "", table)
+
+
+def diagnoses(found: Sequence["Diagnosis"]) -> None:
+    for row in found:
+        say(printable(f"{row.backend}: works ({row.engine})" if row.works else f"{row.backend}: no, {row.problem}"))
+
+
+def linted(problems: Sequence[str]) -> None:
+    say(*map(printable, problems or ["It breaks none of TensorRT's rules that can be checked without building it."]))
 
 
 def predictions(names: Sequence[object], results: Sequence[Prediction]) -> None:

@@ -23,6 +23,7 @@ from ..runtime.probes import probe_images
 from ..runtime.progress import Progress, silent
 from .calibrate import calibration_images
 from .destination import check_destination
+from .lint import lint_for_tensorrt
 from .parity import ExportError
 from .sources import CheckpointSource, FileSource, Source
 from .variants import Plan, make_variant, plan_variants
@@ -109,7 +110,12 @@ def export(
         fingerprints_sha256=sha256(files[FINGERPRINTS_FILE]),
     )
     manifest = Manifest(
-        input=source.shape, classes=source.classes, paths=source.paths, provenance=provenance, variants=variants
+        input=source.shape,
+        batch=source.batch,
+        classes=source.classes,
+        paths=source.paths,
+        provenance=provenance,
+        variants=variants,
     )
     files[MANIFEST_FILE] = manifest.model_dump_json(indent=2).encode()
     check_destination(out, force=force)  # Again: something may have been put there in the meantime.
@@ -120,7 +126,10 @@ def export(
 def _build(source: Source, plan: Plan, images: Batch) -> tuple[bytes, Variant, float | None]:
     """One checked graph, its entry in the manifest, and its distance from the original."""
     path = np.array(source.paths.masks[0], np.int64) if source.paths and plan.name == REFERENCE else None
-    content = make_variant(source.graph(takes_path=path is not None), plan, images).to_onnx().SerializeToString()
+    proto = make_variant(source.graph(takes_path=path is not None), plan, images).to_onnx()
+    if plan.target == "tensorrt" and (problems := lint_for_tensorrt(proto)):
+        raise ExportError(f"TensorRT cannot run {plan.name}: {problems[0]} (--target cpu leaves it out)")
+    content = proto.SerializeToString()
     onnx.checker.check_model(content, full_check=True)
     engine, error = CpuEngine(content), None
     if plan.precision == "fp32":

@@ -22,6 +22,7 @@ from ..train.models import Apode
 from .adopt import adopt
 from .calibrate import calibration_split
 from .graph import Graph
+from .lint import lint_for_tensorrt
 from .parity import TOLERANCE, ExportError, check_parity
 from .variants import model_graph
 
@@ -34,6 +35,7 @@ class Source(ABC):
     shape: InputShape
     classes: tuple[str, ...]
     fingerprints: Fingerprints
+    batch: int | None = None
     paths: Paths | None = None
     training: DataUse | None = None
     notes: tuple[str, ...] = ()
@@ -73,9 +75,10 @@ class FileSource(Source):
     def __init__(self, path: Path, given: Preprocessing, classes: Classes, dataset: Dataset | None) -> None:
         file = OnnxFile.read(path)
         if file.precision != "fp32":
+            as_it_is = "".join(f" (for TensorRT, {problem})" for problem in lint_for_tensorrt(file.model)[:1])
             raise InputError(
                 f"{path} is already {'quantized' if file.precision == 'int8' else 'FP16'}: export its FP32 original, "
-                f"or compare the two with `edgeproof audit --reference`"
+                f"or compare the two with `edgeproof audit --reference`{as_it_is}"
             )
         interface = Interface.of(file, given, dataset.train if dataset else None)
         self._original = FileEngine(file, interface)
@@ -88,7 +91,7 @@ class FileSource(Source):
 
         self._graph, self._lost_softmax = adopt(file, interface, len(self.classes), batch=None)
         if not self._takes_any_batch():
-            batch = interface.batch or 1
+            self.batch = batch = interface.batch or 1
             self._graph, _ = adopt(file, interface, len(self.classes), batch=batch)
             self.notes = (f"the model has its batch size of {batch} built in, so the bundle's graphs keep it",)
 

@@ -44,6 +44,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     try:
         staged.mkdir()
         for name, content in files.items():
+            (staged / name).parent.mkdir(exist_ok=True)
             with _synced(staged / name) as file:
                 file.write(content)
         if path.exists():

@@ -2,14 +2,15 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .engines import Engine
+from .engines import Backend, Engine
 from .errors import InputError, check_downloaded, reading
-from .manifest import Manifest, Variant
+from .manifest import Manifest, Paths, Variant
 from .probes import TOLERANCE, logit_error, probe_images
 from .schema import parse_versioned
 
@@ -53,19 +54,40 @@ class Bundle:
         """Fingerprints of the images used in training and calibration."""
         return _read_checked(self.folder / FINGERPRINTS_FILE, self.manifest.provenance.fingerprints_sha256)
 
-    def open_engine(self, name: str, backend: type[Engine], *, threads: int | None = None) -> Engine:
+    def paths_of(self, name: str) -> Paths | None:
+        """How to draw a path for a variant, if it takes one."""
+        return self.manifest.paths if self.variant(name).takes_path else None
+
+    def deployed_by(self, backend: type[Backend]) -> list[str]:
+        return [name for name, variant in self.manifest.variants.items() if backend.deploys(variant)]
+
+    def model_name(self, given: str | None) -> str:
+        """What to call it in a URL or a repository: by default, its folder's name with odd characters replaced."""
+        if given is not None and not re.fullmatch(r"\w[\w.-]{0,99}", given, re.ASCII):
+            raise InputError(
+                f"a model's name is up to 100 letters, digits, dots, dashes and underscores, not {given!r}"
+            )
+        return (
+            given or re.sub(r"[^\w.-]+", "-", self.folder.resolve().name, flags=re.ASCII).strip(".-")[:100] or "model"
+        )
+
+    def open_engine(self, name: str, backend: type[Backend], *, threads: int | None = None) -> Engine:
         """Load a variant, and make sure that this engine gives the answers recorded at export."""
-        variant, paths = self.variant(name), self.manifest.paths
-        path = np.array(paths.masks[0], np.int64) if paths and variant.takes_path else None
+        if not (backend.simulates or backend.deploys(self.variant(name))):
+            raise InputError(f"{name} is made for {self.variant(name).target}, and cannot run on {backend.name}")
         with reading(self.graph_file(name), "the model that the manifest describes"):
             engine = backend(self.read_graph(name), threads=threads)
-            error = logit_error(engine.run(probe_images(self.manifest.input), path), variant.probe_logits)
-        if error > TOLERANCE[variant.precision]:
+            self.check_probes(name, engine)
+        return engine
+
+    def check_probes(self, name: str, engine: Engine) -> None:
+        variant, paths = self.variant(name), self.paths_of(name)
+        logits = engine.run(probe_images(self.manifest.input), np.array(paths.masks[0], np.int64) if paths else None)
+        if (error := logit_error(logits, variant.probe_logits)) > TOLERANCE[variant.precision]:
             raise InputError(
-                f"{self.graph_file(name)} gives wrong answers on the {backend.identity().backend} backend: "
+                f"{self.graph_file(name)} gives wrong answers on the {engine.runs_on.backend} backend: "
                 f"its probe logits are {error:.1%} off those recorded at export"
             )
-        return engine
 
 
 def _read_checked(file: Path, expected: str) -> bytes:

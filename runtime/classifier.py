@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from .bundle import Bundle
 from .engines import Engine, Logits, find_backend
 from .errors import InputError
-from .images import Images, batches
+from .images import Batch, Images, batches
+from .manifest import EulerPath
 from .records import Choice, choose_variant
 
 
@@ -29,26 +30,38 @@ class Classifier:
         self.engine = engine
         self.classes = bundle.manifest.classes
         self.input = bundle.manifest.input
-        self._paths = bundle.manifest.paths if bundle.variant(choice.variant).takes_path else None
+        self.sha256 = bundle.variant(choice.variant).sha256
+        self._paths = bundle.paths_of(choice.variant)
         self._seeded = None if seed is None else np.random.default_rng(seed)
 
     def logits(self, images: Images) -> Logits:
         """One row for each image. Takes what `predict` takes."""
-        # Fresh entropy for each call: forked workers would otherwise share one stream of paths.
-        path = self._paths.draw(self._seeded or np.random.default_rng()) if self._paths else None
+        path = self._draw_path()
         rows = [self.engine.run(batch, path) for batch in batches(images, self.input, self.engine.max_batch)]
-        logits = np.concatenate(rows) if rows else np.empty((0, len(self.classes)), np.float32)
+        return self.finite(np.concatenate(rows) if rows else np.empty((0, len(self.classes)), np.float32))
+
+    def predict(self, images: Images) -> list[Prediction]:
+        """Classify an NHWC array (uint8, or float in [0, 1]), a file, a Pillow image, or a list of images."""
+        return self.interpret(self.logits(images))
+
+    def run(self, batch: Batch) -> Logits:
+        """For input that is already in the graph's form. Checks nothing."""
+        return self.engine.run(batch, self._draw_path())
+
+    def finite(self, logits: Logits) -> Logits:
         if not np.isfinite(logits).all():
             raise InputError(f"{self.variant} overflowed on these images: its logits are not finite")
         return logits
 
-    def predict(self, images: Images) -> list[Prediction]:
-        """Classify an NHWC array (uint8, or float in [0, 1]), a file, a Pillow image, or a list of images."""
-        logits = self.logits(images)
+    def interpret(self, logits: Logits) -> list[Prediction]:
         probabilities = np.exp(logits - logits.max(axis=1, keepdims=True))
         probabilities /= probabilities.sum(axis=1, keepdims=True)
         indices = logits.argmax(axis=1).tolist()
         return [Prediction(i, self.classes[i], row) for i, row in zip(indices, probabilities, strict=True)]
+
+    def _draw_path(self) -> EulerPath | None:
+        # Fresh entropy for each call: forked workers would otherwise share one stream of paths.
+        return self._paths.draw(self._seeded or np.random.default_rng()) if self._paths else None
 
 
 def load(

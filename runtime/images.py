@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,11 +50,12 @@ def find_images(folder: Path) -> list[Path]:
     return found
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
     """Decode a file into an upright 8-bit grey or RGB image."""
-    with reading(path, "an image"), Image.open(path, formats=_FORMATS) as image:
+    name = name or str(file)
+    with reading(name, "an image"), Image.open(file, formats=_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
-            raise InputError(f"{path} is {image.width}x{image.height}: the limit is {MAX_PIXELS:,} pixels")
+            raise InputError(f"{name} is {image.width}x{image.height}: the limit is {MAX_PIXELS:,} pixels")
         return _plain(image)
 
 

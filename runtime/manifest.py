@@ -70,6 +70,8 @@ class Provenance(Record):
 class Manifest(Record):
     format_version: Literal[1] = 1
     input: InputShape
+    batch: int | None = Field(default=None, ge=1)
+    """Set if the graphs take only this many images at a time."""
     classes: tuple[str, ...] = Field(min_length=2)
     paths: Paths | None
     provenance: Provenance

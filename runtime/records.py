@@ -64,7 +64,7 @@ def read_records(bundle: Bundle) -> list[AuditRecord]:
     ]
 
 
-def choose_variant(bundle: Bundle, engine: EngineIdentity) -> Choice:
+def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
     """The fastest variant with a qualifying pass on this engine, else the safe default."""
     records = read_records(bundle)
     local = [record for record in records if record.engine == engine]

@@ -62,6 +62,11 @@ class Drop(Record):
         return f"{mean} ({lower} to {upper})"
 
 
+def is_right(logits: NDArray[np.float32], labels: ArrayLike) -> NDArray[np.float64]:
+    """By the argmax that `predict` uses. Logits that are not finite, which it refuses, count as wrong."""
+    return ((logits.argmax(axis=1) == np.asarray(labels)) & np.isfinite(logits).all(axis=1)).astype(np.float64)
+
+
 def paired_drop(reference: ArrayLike, candidate: ArrayLike, *, alpha: float = ALPHA) -> Drop:
     """The drop between two models' scores in [0, 1], one score for each image."""
     drops = np.asarray(reference, np.float64) - np.asarray(candidate, np.float64)

@@ -10,7 +10,8 @@ from hypothesis import settings
 from edgeproof.cli import main
 from edgeproof.datasets import SAMPLE, Fingerprints, load_dataset
 from edgeproof.export import export
-from edgeproof.runtime import InputShape
+from edgeproof.runtime import InputShape, RequirementError
+from edgeproof.runtime.engines import find_backend
 from edgeproof.runtime.schema import DataUse
 from edgeproof.train import Checkpoint, CheckpointInfo, save_checkpoint, train
 from edgeproof.train.models import ApodeConfig, DccEcnnConfig, build_model
@@ -27,9 +28,26 @@ TINY = {
 GREY = InputShape(channels=1, height=28, width=28)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """The same defaults on any machine, and no cache of the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGEPROOF_BACKEND", "cpu")
+        patch.setenv("EDGEPROOF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("EDGEPROOF_API_KEY", raising=False)
+        yield
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+    """`gpu` alone needs torch with CUDA. `gpu(backend=NAME)` needs that backend instead."""
+    if marker := item.get_closest_marker("gpu"):
+        try:
+            if "backend" in marker.kwargs:
+                find_backend(marker.kwargs["backend"])
+            elif not torch.cuda.is_available():
+                pytest.skip("needs PyTorch with an NVIDIA GPU")
+        except RequirementError as error:
+            pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

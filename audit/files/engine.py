@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ...runtime.engines import CpuEngine, Engine, EngineIdentity, Logits
-from ...runtime.engines.cpu import open_session
+from ...runtime.engines.cpu import largest_batch, open_session
 from ...runtime.errors import InputError, reading
 from ...runtime.images import Batch
 from ...runtime.manifest import EulerPath
@@ -12,16 +12,12 @@ from ...runtime.probes import logit_error, probe_images
 from .interface import Interface
 from .onnx_file import OnnxFile
 
-_BATCH_PIXELS = 8 * 224 * 224
-
 
 class FileEngine(Engine):
-    target = "cpu"
-
     def __init__(self, file: OnnxFile, interface: Interface) -> None:
         self._interface, shape = interface, interface.shape
         self.min_batch = interface.batch or 1
-        self.max_batch = interface.batch or max(4, min(64, _BATCH_PIXELS // (shape.height * shape.width)))
+        self.max_batch = interface.batch or largest_batch(shape.height, shape.width)
         probes = probe_images(shape)
         with reading(file.path, "a classifier that ONNX Runtime can run"):
             self._session = open_session(file.content)
@@ -34,8 +30,8 @@ class FileEngine(Engine):
         if self.alone:
             self.max_batch = 1
 
-    @classmethod
-    def identity(cls) -> EngineIdentity:
+    @property
+    def runs_on(self) -> EngineIdentity:
         return CpuEngine.identity()
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:

@@ -12,25 +12,15 @@ from .onnx_file import OnnxFile
 
 
 class FileTwin(Twin):
-    """Takes any number of images in [0, 1], and groups them as the engine does."""
+    """Takes images in [0, 1], and is tried on a few as it is made."""
 
     def __init__(self, file: OnnxFile, interface: Interface, *, alone: bool) -> None:
-        self._interface, self._alone = interface, alone
+        self._interface = interface
         try:
-            super().__init__(file.model, file.path.name, output=interface.output)
+            super().__init__(file.model, file.path.name, output=interface.output, batch=interface.batch, alone=alone)
             self.output(torch.from_numpy(probe_images(interface.shape)).to(self.device))
         except (RuntimeError, IndexError) as error:
             raise UnsupportedError(f"cannot take gradients through {file.path.name}: {describe(error)}") from error
 
-    def _run(self, images: Tensor, path: EulerPath | None, wanted: str, relaxed: bool) -> Tensor:
-        def run(group: Tensor) -> Tensor:
-            inputs = {self._interface.input: self._interface.feed(group)}
-            return self._program.run(inputs, wanted, relaxed=relaxed).reshape(len(group), -1)
-
-        size = self._interface.batch or 1
-        if self._alone:
-            return torch.vmap(run)(images[:, None].expand(-1, size, -1, -1, -1))[:, 0]
-        if self._interface.batch is None:
-            return run(images)
-        rows = torch.arange(len(images) + -len(images) % size) % len(images)
-        return torch.vmap(run)(images[rows.view(-1, size)]).flatten(0, 1)[: len(images)]
+    def _inputs(self, images: Tensor, path: EulerPath | None) -> dict[str, Tensor]:
+        return {self._interface.input: self._interface.feed(images)}

@@ -19,9 +19,15 @@ class Twin:
         name: str = "the graph",
         *,
         output: str = "logits",
+        batch: int | None = None,
+        alone: bool = False,
         device: str | None = None,
     ) -> None:
-        """On CUDA when there is one, unless `device` says otherwise."""
+        """`batch` is the graph's fixed batch size. `alone` gives each image a batch of its own, as its engine does.
+
+        It runs on CUDA when there is one, unless `device` says otherwise.
+        """
+        self._batch, self._alone = batch, alone
         model = onnx.load_model_from_string(model) if isinstance(model, bytes) else model
         if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
             raise InputError(f"{name} keeps its weights in another file, which its hash does not cover")
@@ -43,5 +49,15 @@ class Twin:
             return self._run(images, path, wanted, relaxed)
 
     def _run(self, images: Tensor, path: EulerPath | None, wanted: str, relaxed: bool) -> Tensor:
-        inputs = {"images": images} | ({} if path is None else {"path": torch.from_numpy(path)})
-        return self._program.run(inputs, wanted, relaxed=relaxed).reshape(len(images), -1)
+        def run(group: Tensor) -> Tensor:
+            return self._program.run(self._inputs(group, path), wanted, relaxed=relaxed).reshape(len(group), -1)
+
+        if self._alone:
+            return torch.vmap(run)(images[:, None].expand(-1, self._batch or 1, -1, -1, -1))[:, 0]
+        if self._batch is None:
+            return run(images)
+        rows = torch.arange(len(images) + -len(images) % self._batch) % len(images)
+        return torch.vmap(run)(images[rows.view(-1, self._batch)]).flatten(0, 1)[: len(images)]
+
+    def _inputs(self, images: Tensor, path: EulerPath | None) -> dict[str, Tensor]:
+        return {"images": images} | ({} if path is None else {"path": torch.from_numpy(path)})

@@ -1,18 +1,42 @@
 """Backends by name. One that was asked for runs or raises: none stands in for another."""
 
+import os
+from contextlib import suppress
+
 from ..errors import RequirementError
-from .base import Engine, EngineIdentity, Logits
+from .base import Backend, Engine, EngineIdentity, Logits
 from .cpu import CpuEngine
+from .cuda import CudaEngine
+from .tensorrt import TensorRtEngine
 
-__all__ = ["CpuEngine", "Engine", "EngineIdentity", "Logits", "find_backend"]
+__all__ = [
+    "BACKENDS",
+    "Backend",
+    "CpuEngine",
+    "CudaEngine",
+    "Engine",
+    "EngineIdentity",
+    "Logits",
+    "TensorRtEngine",
+    "find_backend",
+]
 
-_BACKENDS: dict[str, type[Engine]] = {"cpu": CpuEngine}
+BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (TensorRtEngine, CudaEngine, CpuEngine)}
 
 
-def find_backend(name: str | None) -> type[Engine]:
-    """The backend of that name, or the default one."""
-    if name is None:
-        return CpuEngine
-    if name not in _BACKENDS:
-        raise RequirementError(f"this edgeproof has no backend {name!r}; it has: {', '.join(_BACKENDS)}")
-    return _BACKENDS[name]
+def find_backend(name: str | None) -> type[Backend]:
+    """The backend of that name, or of `$EDGEPROOF_BACKEND`, or else the fastest that this machine has."""
+    name = name or os.environ.get("EDGEPROOF_BACKEND")
+    if not name:
+        for backend in BACKENDS.values():
+            with suppress(RequirementError):
+                backend.identity()
+                return backend
+        name = CpuEngine.name
+    if name not in BACKENDS:
+        raise RequirementError(f"there is no backend {name!r}; choose from: {', '.join(BACKENDS)}")
+    try:
+        BACKENDS[name].identity()
+    except RequirementError as error:
+        raise RequirementError(f"the {name} backend cannot run here: {error}") from error
+    return BACKENDS[name]

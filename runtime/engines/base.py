@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..images import Batch
-from ..manifest import EulerPath, Target
+from ..manifest import EulerPath, Variant
 from ..schema import Record
 
 Logits = NDArray[np.float32]
@@ -20,22 +21,22 @@ class EngineIdentity(Record):
     version: str
     processor: str
 
+    def __str__(self) -> str:
+        return f"{self.backend} backend {self.version} on {self.processor}"
+
 
 class Engine(ABC):
-    """One graph, loaded on one backend."""
+    """One graph, ready to run."""
 
-    target: Target
-    """The target whose variants this backend runs as they are deployed."""
     classes: int
     min_batch: int
     max_batch: int
+    few_sizes = False
+    """Whether each batch size has a cost of its own to set up, so that batches are padded to a power of two."""
 
+    @property
     @abstractmethod
-    def __init__(self, model: bytes, *, threads: int | None = None) -> None: ...
-
-    @classmethod
-    @abstractmethod
-    def identity(cls) -> EngineIdentity: ...
+    def runs_on(self) -> EngineIdentity: ...
 
     @abstractmethod
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
@@ -47,8 +48,9 @@ class Engine(ABC):
         for start in range(0, len(images), self.max_batch):
             chunk = images[start : start + self.max_batch]
             count = len(chunk)
-            if count < self.min_batch:
-                chunk = np.resize(chunk, (self.min_batch, *chunk.shape[1:]))
+            size = min(self.max_batch, 1 << (count - 1).bit_length()) if self.few_sizes else count
+            if count < (size := max(size, self.min_batch)):
+                chunk = np.resize(chunk, (size, *chunk.shape[1:]))
             logits[start : start + count] = self._run_batch(np.ascontiguousarray(chunk), path)[:count]
         return logits
 
@@ -57,3 +59,28 @@ class Engine(ABC):
         start = time.perf_counter()
         self.run(images, path)
         return 1000 * (time.perf_counter() - start)
+
+
+class Backend(Engine):
+    """An engine on this machine, for a bundle's graphs."""
+
+    name: ClassVar[str]
+    simulates: ClassVar[bool] = True
+    """Whether it computes correctly, if slowly, the variants that it does not deploy."""
+
+    @abstractmethod
+    def __init__(self, model: bytes, *, threads: int | None = None) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def identity(cls) -> EngineIdentity:
+        """Raises `RequirementError`, with the cause, if this backend cannot run here."""
+
+    @classmethod
+    def deploys(cls, variant: Variant) -> bool:
+        """Whether this is a backend that the variant was made for."""
+        return variant.target in (None, cls.name)
+
+    @property
+    def runs_on(self) -> EngineIdentity:
+        return self.identity()

@@ -4,50 +4,57 @@ import hashlib
 import platform
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import missing_extra
 from ..images import Batch
 from ..manifest import EulerPath
-from .base import Engine, EngineIdentity, Logits
+from .base import Backend, EngineIdentity, Logits
 
 # Bounds the memory that one call takes. Larger batches are no faster on a CPU.
 _MAX_BATCH = 64
+_BATCH_PIXELS = 8 * 224 * 224
+_PROVIDER = ("CPUExecutionProvider", {})
 
 
-class CpuEngine(Engine):
-    target = "cpu"
+class CpuEngine(Backend):
+    name = "cpu"
+    provider: ClassVar[tuple[str, dict[str, str]]] = _PROVIDER
 
     def __init__(self, model: bytes, *, threads: int | None = None) -> None:
-        self._session = open_session(model, threads=threads)
-        batch = self._session.get_inputs()[0].shape[0]
-        self.min_batch, self.max_batch = (batch, batch) if isinstance(batch, int) else (1, _MAX_BATCH)
+        self._session = open_session(model, threads=threads, provider=self.provider)
+        batch, _, height, width = self._session.get_inputs()[0].shape
+        self.min_batch, self.max_batch = (batch, batch) if isinstance(batch, int) else (1, largest_batch(height, width))
         self.classes = self._session.get_outputs()[0].shape[-1]
 
     @classmethod
     def identity(cls) -> EngineIdentity:
-        return EngineIdentity(backend="cpu", version=import_onnxruntime().__version__, processor=_processor())
+        return EngineIdentity(backend=cls.name, version=import_onnxruntime().__version__, processor=_processor())
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
         feeds = {"images": images} if path is None else {"images": images, "path": path}
         return self._session.run(["logits"], feeds)[0]
 
 
-def open_session(model: bytes, *, threads: int | None = None) -> Any:
+def largest_batch(height: int, width: int) -> int:
+    return max(1, min(_MAX_BATCH, _BATCH_PIXELS // (height * width)))
+
+
+def open_session(model: bytes, *, threads: int | None = None, provider: tuple[str, dict[str, str]] = _PROVIDER) -> Any:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # Errors are raised too, and need not be printed twice.
     # Between calls, spinning workers would take the cores from other sessions and from the caller.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
 
 
-def import_onnxruntime() -> Any:
+def import_onnxruntime(extra: str = "cpu") -> Any:
     try:
         import onnxruntime
     except ModuleNotFoundError as error:
-        raise missing_extra("onnxruntime", "cpu") from error
+        raise missing_extra("onnxruntime", extra) from error
     return onnxruntime
 
 

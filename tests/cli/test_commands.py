@@ -9,7 +9,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from edgeproof.cli import commands, demo
+from edgeproof.cli import demo, deploy
 from edgeproof.datasets import SAMPLE, load_dataset
 from edgeproof.runtime import load
 from edgeproof.runtime.bundle import sha256
@@ -130,7 +130,7 @@ def test_pass_exits_0_and_fail_exits_1(cli, copy_bundle):
         (f"audit missing --data {SAMPLE}", "no such bundle"),
         (f"audit model --data {SAMPLE}", "not a bundle"),
         (f"audit bundle --data {SAMPLE} --eps big", "such as 0.1 or 8/255"),
-        (f"audit bundle --data {SAMPLE} --backend cuda", "no backend 'cuda'"),
+        (f"audit bundle --data {SAMPLE} --backend npu", "no backend 'npu'"),
         (f"audit bundle --data {SAMPLE} --eps 8", "did you mean 8/255"),
         (f"audit bundle --data {SAMPLE} --out bundle/here", "inside the bundle"),
         (f"audit bundle --data {SAMPLE} --cifar10-c empty", "labels.npy: no such file"),
@@ -158,7 +158,7 @@ def test_a_crash_does_not_look_like_a_fail(cli, monkeypatch, error):
     def crash(*_, **__):
         raise error
 
-    monkeypatch.setattr(commands, "load", crash)
+    monkeypatch.setattr(deploy, "load", crash)
     code, _, err = cli("predict", "bundle", "image.png")
     assert (code, "This is a bug" in err) == (70, True)
 

@@ -6,9 +6,12 @@ from collections import Counter
 
 import onnx
 import pytest
+import zoo
 
 from edgeproof.export import export
 from edgeproof.runtime import Bundle, InputShape
+from edgeproof.runtime.engines.driver import Gpu
+from edgeproof.runtime.engines.tensorrt.build import logger, plan_for
 from edgeproof.train.recipes import PRESETS
 
 if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
@@ -19,45 +22,50 @@ import tensorrt_rtx as trt
 SHAPES = {"apode": InputShape(channels=1, height=28, width=28), "dcc-ecnn": InputShape(channels=3, height=32, width=32)}
 
 
-class Log(trt.ILogger):
-    def __init__(self):
-        super().__init__()
-        self.lines = []
+@pytest.fixture
+def log(monkeypatch, tmp_path):
+    """Every line that the backend's own build logs, with the types of each fused layer."""
+    lines, create = [], trt.Builder.create_builder_config
 
-    def log(self, severity, message):
-        self.lines += message.splitlines()
+    def detailed(builder):
+        config = create(builder)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        return config
+
+    monkeypatch.setenv("EDGEPROOF_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(trt.Builder, "create_builder_config", detailed)
+    monkeypatch.setattr(type(logger(trt)), "log", lambda self, severity, message: lines.extend(message.splitlines()))
+    return lines
 
 
-LOG = Log()  # TensorRT keeps the first logger for the life of the process.
-
-
-def convolution_types(file, shape):
+def convolution_types(file, log):
     """Build an engine, and count its convolutions by the types of their activations and weights."""
-    LOG.lines.clear()
-    builder = trt.Builder(LOG)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, LOG)
-    assert parser.parse_from_file(str(file)), [str(parser.get_error(i)) for i in range(parser.num_errors)]
-    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    profile.set_shape("images", (1, *shape.chw), (8, *shape.chw), (32, *shape.chw))
-    config.add_optimization_profile(profile)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    config.num_compute_capabilities = 1
-    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
-    assert builder.build_serialized_network(network, config) is not None, LOG.lines[-5:]
-    layers = [line for line in LOG.lines if "LayerType: correlation" in line]
+    log.clear()
+    plan_for(trt, Gpu("An Ada GPU", (8, 9)), file.read_bytes(), rebuild=True)
+    layers = [line for line in log if "LayerType: correlation" in line]
     return Counter(tuple(re.findall(r"Datatype: (\w+)", line)[:2]) for line in layers)
 
 
-def test_every_tensorrt_variant_builds_and_keeps_its_precision(model_name, untrained, npz, sample, tmp_path):
+def test_every_tensorrt_variant_builds_and_keeps_its_precision(model_name, untrained, npz, sample, tmp_path, log):
     checkpoint = untrained(PRESETS[model_name]["paper"].config, SHAPES[model_name])
     result = export(checkpoint, out=tmp_path / "bundle", data=npz(sample.train.items[:40]), targets=["tensorrt"])
     bundle = Bundle.open(result.bundle)
     total = sum(node.op_type == "Conv" for node in onnx.load(bundle.graph_file("fp32")).graph.node)
-    built = {name: convolution_types(bundle.graph_file(name), SHAPES[model_name]) for name in bundle.manifest.variants}
+    built = {name: convolution_types(bundle.graph_file(name), log) for name in bundle.manifest.variants}
     assert built == {
         "reference": {("Float", "Float"): total},
         "fp32": {("Float", "Float"): total},
         "fp16-tensorrt": {("Half", "Half"): total},
         "int8-tensorrt": {("Int8", "Int8"): total - 1, ("Float", "Float"): 1},
     }
+
+
+@pytest.mark.parametrize("name", ["mobilenet", "vit"])
+def test_a_third_party_models_variants_build(name, npz, sample, tmp_path, log):
+    zoo.exported(name, tmp_path / "model.onnx", opset=17)
+    bundle = export(
+        tmp_path / "model.onnx", out=tmp_path / "b", data=npz(sample.train.items[:40]), targets=["tensorrt"]
+    ).bundle
+    for variant, kind in [("fp16-tensorrt", "Half"), ("int8-tensorrt", "Int8")]:
+        convolution_types(bundle / f"{variant}.onnx", log)
+        assert any(f"Datatype: {kind}" in line for line in log if "LayerType" in line)

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from edgeproof.runtime import InputError, InputShape, RequirementError, load
+from edgeproof.runtime import InputError, InputShape, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import batches, to_batch
 
@@ -105,11 +105,6 @@ def test_image_files_give_the_plain_upright_image(pixels, tmp_path, kind):
         image.convert({"palette": "P", "alpha": "RGBA", "cmyk": "CMYK"}[kind]).save(file)
     found = next(batches(file, InputShape(channels=1, height=28, width=28), 1))
     np.testing.assert_array_equal(found, to_batch(pixels[:1]))
-
-
-def test_a_backend_that_is_asked_for_never_falls_back(bundles):
-    with pytest.raises(RequirementError, match="no backend 'tensorrt'"):
-        load(bundles["apode"], backend="tensorrt")
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:9000] + bytes(64) + b[9064:]])

@@ -1,54 +1,36 @@
-"""Options in, one function called, its result shown. Torch is imported only by the commands that use it."""
+"""The commands that need torch. Each imports it only when it runs."""
 
-from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from ..runtime import InputError, load
-from ..runtime.images import find_images
 from ..runtime.words import printable
 from . import show
+from .options import (
+    DATA_HELP,
+    Backend,
+    Classes,
+    Crop,
+    Data,
+    Force,
+    Json,
+    Layout,
+    Mean,
+    Resize,
+    Seed,
+    Std,
+    Variants,
+    fraction,
+    numbers,
+    words,
+)
 from .terminal import progress_display, remark, say
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
 _VERDICT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
-_DATA_HELP = "A folder of idx files, CIFAR-10 batches or class folders; an .npz file; or fashion-mnist-sample."
-
-Data = Annotated[str, Option(metavar="PATH", help=_DATA_HELP)]
-BundlePath = Annotated[Path, Argument(help="A folder written by `edgeproof export`.")]
-Backend = Annotated[str | None, Option(metavar="NAME", help="The engine to run on: cpu.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
-Force = Annotated[bool, Option("--force", help="Replace --out if it exists.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats the run.")]
-Mean = Annotated[str | None, Option(metavar="M[,M,M]", help="An ONNX file is fed (x - mean) / std, for x in [0, 1].")]
-Std = Annotated[str | None, Option(metavar="S[,S,S]", help="See --mean. 1/255 feeds it pixels from 0 to 255.")]
-Resize = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file: scale the shorter side to N first.")]
-Crop = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file that takes any size: the side to feed.")]
-Layout = Annotated[Literal["nchw", "nhwc"] | None, Option(help="For an ONNX file whose input shape does not tell.")]
-Classes = Annotated[Path | None, Option(help="An ONNX file's class names: one on each line, or JSON.")]
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        say(f"edgeproof {version('edgeproof')}")
-        raise typer.Exit
-
-
-@app.callback()
-def root(
-    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
-) -> None:
-    """Train, quantize and run robust image classifiers, and re-check them on the shipped file.
-
-    Exit codes: 0 success or PASS, 1 FAIL, 2 bad input, 3 INCONCLUSIVE, 70 a crash.
-    """
-
-
-@app.command()
 def demo(
     out: Annotated[Path, Option(help="Each run gets a new folder in here.")] = Path("edgeproof-demo"),
     json: Json = False,
@@ -73,7 +55,6 @@ def demo(
         show.as_json(documents)
 
 
-@app.command()
 def train(
     model: Annotated[Literal["apode", "dcc-ecnn"], Argument()],
     data: Data,
@@ -111,11 +92,10 @@ def train(
     (show.as_json if json else show.training)(result)
 
 
-@app.command()
 def export(
     model: Annotated[Path, Argument(help="A checkpoint written by `edgeproof train`, or an FP32 ONNX file.")],
     out: Annotated[Path, Option(help="The bundle folder to write.")],
-    data: Annotated[str | None, Option(metavar="PATH", help=f"To calibrate INT8 on. {_DATA_HELP}")] = None,
+    data: Annotated[str | None, Option(metavar="PATH", help=f"To calibrate INT8 on. {DATA_HELP}")] = None,
     target: Annotated[list[str] | None, Option(metavar="cpu|tensorrt", help="Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(metavar="fp32|fp16|int8", help="Repeatable.")] = None,
     path_seed: Annotated[int, Option(help="Picks the path that APODE's variants unroll.")] = 0,
@@ -136,11 +116,11 @@ def export(
             model,
             out=out,
             data=data,
-            targets=_words(target),
-            precisions=_words(precision),
+            targets=words(target),
+            precisions=words(precision),
             path_seed=path_seed,
-            mean=_numbers("mean", mean),
-            std=_numbers("std", std),
+            mean=numbers("mean", mean),
+            std=numbers("std", std),
             resize=resize,
             crop=crop,
             layout=layout,
@@ -151,16 +131,12 @@ def export(
     (show.as_json if json else show.exported)(result)
 
 
-@app.command()
 def audit(
     context: typer.Context,
     model: Annotated[Path, Argument(help="A bundle, or an ONNX file.")],
     data: Data,
     reference: Annotated[Path | None, Option(help="The ONNX file to compare an ONNX file with.")] = None,
-    variant: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Repeatable. By default, all that run here as deployed."),
-    ] = None,
+    variant: Variants = None,
     eps: Annotated[
         str | None,
         Option(metavar="8/255", help="The attack's budget. By default, one that halves the reference's accuracy."),
@@ -183,6 +159,7 @@ def audit(
     layout: Layout = None,
     classes: Classes = None,
     backend: Backend = None,
+    url: Annotated[str | None, Option(help="Let this `edgeproof serve` judge the variant that it serves.")] = None,
     seed: Seed = 0,
     out: Annotated[
         Path | None, Option(help="The folder for the report and evidence. By default, a new one in edgeproof-audits.")
@@ -201,23 +178,24 @@ def audit(
             model,
             data=data,
             reference=reference,
-            variants=_words(variant),
-            eps=None if eps is None else _fraction("eps", eps),
+            variants=words(variant),
+            eps=None if eps is None else fraction("eps", eps),
             norm=norm,
             pixels=pixels,
             samples=samples,
             effort=effort,
-            attacks=_words(attack),
-            checks=_words([checks]),
+            attacks=words(attack),
+            checks=words([checks]),
             cifar10_c=cifar10_c,
             max_drop=max_drop,
-            mean=_numbers("mean", mean),
-            std=_numbers("std", std),
+            mean=numbers("mean", mean),
+            std=numbers("std", std),
             resize=resize,
             crop=crop,
             layout=layout,
             classes=classes,
             backend=backend,
+            url=url,
             seed=seed,
             out=out,
             progress=progress,
@@ -226,43 +204,3 @@ def audit(
     remark(f"Wrote {out / REPORT_FILE}, with the JSON, a summary and the evidence beside it")
     (show.as_json if json else show.audited)(result)
     raise typer.Exit(_VERDICT_CODES[result.verdict])
-
-
-@app.command()
-def predict(
-    bundle: BundlePath,
-    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
-    variant: Annotated[str | None, Option(metavar="NAME", help="By default, the bundle's audits choose.")] = None,
-    backend: Backend = None,
-    json: Json = False,
-) -> None:
-    """Classify images with a bundle."""
-    classifier = load(bundle, variant=variant, backend=backend)
-    files = []
-    for path in images:
-        if not (found := find_images(path) if path.is_dir() else [path]):
-            raise InputError(f"{path} holds no image files")
-        files += found
-    results = classifier.predict(files)
-    remark(f"Using {classifier.variant} on {classifier.engine.identity().backend}: {classifier.reason}.")
-    if json:
-        show.as_json(show.prediction_rows(files, results))
-    else:
-        show.predictions(files, results)
-
-
-def _words(values: list[str] | None) -> list[Any]:
-    """A repeated option, each use of which may hold several values with commas between them."""
-    return [word for value in values or () for word in value.replace(",", " ").split()]
-
-
-def _numbers(option: str, text: str | None) -> list[float] | None:
-    return None if text is None else [_fraction(option, word) for word in _words([text])]
-
-
-def _fraction(option: str, text: str) -> float:
-    numerator, slash, denominator = text.partition("/")
-    try:
-        return float(numerator) / (float(denominator) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"--{option} must be a number such as 0.1 or 8/255, not {text!r}") from None

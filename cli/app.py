@@ -1,0 +1,34 @@
+"""The commands, in the order in which they are used."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from . import deploy, develop
+from .terminal import say
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"edgeproof {version('edgeproof')}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Train, quantize and run robust image classifiers, and re-check them on the shipped file.
+
+    Exit codes: 0 success or PASS, 1 FAIL, 2 bad input, 3 INCONCLUSIVE, 70 a crash.
+    """
+
+
+for command in (develop.demo, develop.train, develop.export, develop.audit):
+    app.command()(command)
+for command in (deploy.predict, deploy.serve, deploy.verify, deploy.bench, deploy.triton, deploy.doctor):
+    app.command()(command)

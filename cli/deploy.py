@@ -1,0 +1,149 @@
+"""The commands that run on a device, without torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ..runtime import InputError, load
+from ..runtime.images import find_images
+from ..runtime.words import printable
+from . import show
+from .options import Backend, BundlePath, Force, Json, Name, Threads, Variant, Variants, words
+from .terminal import progress_display, remark, say
+
+
+def predict(
+    bundle: BundlePath,
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    variant: Variant = None,
+    backend: Backend = None,
+    json: Json = False,
+) -> None:
+    """Classify images with a bundle."""
+    classifier = load(bundle, variant=variant, backend=backend)
+    files = []
+    for path in images:
+        if not (found := find_images(path) if path.is_dir() else [path]):
+            raise InputError(f"{path} holds no image files")
+        files += found
+    results = classifier.predict(files)
+    remark(f"Using {classifier.variant} on {classifier.engine.runs_on.backend}: {classifier.reason}.")
+    if json:
+        show.as_json(show.prediction_rows(files, results))
+    else:
+        show.predictions(files, results)
+
+
+def serve(
+    bundle: BundlePath,
+    name: Name = None,
+    host: Annotated[str, Option(help="Any but loopback needs an API key, or --no-auth.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+    variant: Variant = None,
+    backend: Backend = None,
+    threads: Threads = None,
+    max_batch: Annotated[int, Option(help="Images that share a call of the engine. 1 turns batching off.")] = 32,
+    max_queue: Annotated[int, Option(help="Images that may wait. More get a 503.")] = 512,
+    max_request_mb: Annotated[float, Option(help="Larger requests get a 413.")] = 32,
+    api_key: Annotated[str | None, Option(help="Better set in EDGEPROOF_API_KEY, where others cannot see it.")] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Let anyone who can reach --host use it.")] = False,
+) -> None:
+    """Serve a bundle over HTTP: the Open Inference Protocol, and image files at /predict."""
+    from ..runtime.server import serve
+
+    serve(
+        bundle,
+        name=name,
+        host=host,
+        port=port,
+        variant=variant,
+        backend=backend,
+        threads=threads,
+        max_batch=max_batch,
+        max_queue=max_queue,
+        max_request_mb=max_request_mb,
+        api_key=api_key,
+        no_auth=no_auth,
+        remark=remark,
+    )
+
+
+def verify(
+    bundle: BundlePath,
+    evidence: Annotated[Path, Option(help="The evidence.npz of an audit of this bundle.")],
+    variant: Variants = None,
+    backend: Backend = None,
+    json: Json = False,
+) -> None:
+    """Replay an audit's evidence on this machine's engine. It can fail a variant, but not pass one."""
+    from ..runtime.verify import verify
+
+    with progress_display() as progress:
+        result = verify(bundle, evidence=evidence, variants=words(variant), backend=backend, progress=progress)
+    (show.as_json if json else show.verified)(result)
+    raise typer.Exit(int(result.verdict == "fail"))
+
+
+def bench(
+    bundle: BundlePath,
+    variant: Variants = None,
+    batch: Annotated[list[int] | None, Option(help="Repeatable. By default 1, 8 and 32.")] = None,
+    seconds: Annotated[float, Option(help="For each variant and batch size.")] = 1,
+    backend: Backend = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Measure each variant's latency and throughput on this machine."""
+    from ..runtime.bench import BATCHES, bench
+
+    with progress_display() as progress:
+        result = bench(
+            bundle,
+            variants=words(variant),
+            batches=batch or BATCHES,
+            seconds=seconds,
+            backend=backend,
+            threads=threads,
+            progress=progress,
+        )
+    (show.as_json if json else show.timings)(result)
+
+
+def triton(
+    bundle: BundlePath,
+    out: Annotated[Path, Option(help="The model repository to add it to.")],
+    name: Name = None,
+    variant: Annotated[str | None, Option(metavar="NAME", help="By default, fp32.")] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write one variant into a Triton model repository."""
+    from ..runtime.triton import write_triton
+
+    result = write_triton(bundle, out=out, name=name, variant=variant, force=force)
+    if json:
+        show.as_json(result)
+    else:
+        say(f"Wrote {result.variant} to {printable(result.model)}. No audit covers Triton's own engine.")
+
+
+def doctor(
+    graph: Annotated[Path | None, Argument(help="An ONNX file to check against TensorRT's rules instead.")] = None,
+    json: Json = False,
+) -> None:
+    """Say which backends work on this machine, and why the others do not."""
+    if graph:
+        from ..audit.files import OnnxFile
+        from ..export import lint_for_tensorrt
+
+        problems = lint_for_tensorrt(OnnxFile.read(graph).model)
+        (show.as_json if json else show.linted)(problems)
+        raise typer.Exit(2 if problems else 0)
+
+    from ..runtime.doctor import doctor
+
+    found = doctor()
+    (show.as_json if json else show.diagnoses)(found)
+    raise typer.Exit(0 if any(backend.works for backend in found) else 2)

@@ -1,0 +1,48 @@
+"""Options that several commands share, and their parsing."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from ..runtime import InputError
+
+DATA_HELP = "A folder of idx files, CIFAR-10 batches or class folders; an .npz file; or fashion-mnist-sample."
+
+Data = Annotated[str, Option(metavar="PATH", help=DATA_HELP)]
+BundlePath = Annotated[Path, Argument(help="A folder written by `edgeproof export`.")]
+Backend = Annotated[
+    str | None, Option(metavar="NAME", help="tensorrt, cuda or cpu. By default, the first that works here.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Force = Annotated[bool, Option("--force", help="Replace --out if it exists.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats the run.")]
+Mean = Annotated[str | None, Option(metavar="M[,M,M]", help="An ONNX file is fed (x - mean) / std, for x in [0, 1].")]
+Std = Annotated[str | None, Option(metavar="S[,S,S]", help="See --mean. 1/255 feeds it pixels from 0 to 255.")]
+Resize = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file: scale the shorter side to N first.")]
+Crop = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file that takes any size: the side to feed.")]
+Layout = Annotated[Literal["nchw", "nhwc"] | None, Option(help="For an ONNX file whose input shape does not tell.")]
+Classes = Annotated[Path | None, Option(help="An ONNX file's class names: one on each line, or JSON.")]
+Variant = Annotated[str | None, Option(metavar="NAME", help="By default, the bundle's audits choose.")]
+Variants = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Repeatable. By default, all that run here as deployed.")
+]
+Threads = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="By default, one for each core.")]
+Name = Annotated[str | None, Option(help="The model's name. By default, the bundle folder's.")]
+
+
+def words(values: list[str] | None) -> list[Any]:
+    """A repeated option, each use of which may hold several values with commas between them."""
+    return [word for value in values or () for word in value.replace(",", " ").split()]
+
+
+def numbers(option: str, text: str | None) -> list[float] | None:
+    return None if text is None else [fraction(option, word) for word in words([text])]
+
+
+def fraction(option: str, text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"--{option} must be a number such as 0.1 or 8/255, not {text!r}") from None

@@ -1,0 +1,21 @@
+# docker build --file docker/gpu.Dockerfile --tag edgeproof:gpu .
+# TensorRT comes with the base image.
+ARG BASE=nvcr.io/nvidia/tensorrt:26.07-py3
+FROM ${BASE}
+
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=type=bind,target=/source,rw \
+    python3 -m venv --system-site-packages /opt/edgeproof \
+    && /opt/edgeproof/bin/pip install --no-cache-dir /source "cuda-bindings>=12.8"
+
+# The video group opens the GPU on Jetson. Built engines are kept in /cache, which is worth a volume.
+RUN useradd --create-home --uid 10001 --groups video edgeproof && install -d -o edgeproof /cache
+USER 10001
+ENV PATH="/opt/edgeproof/bin:$PATH" EDGEPROOF_BACKEND=tensorrt EDGEPROOF_CACHE=/cache
+EXPOSE 8000
+# Mount the bundle at /bundle, and set EDGEPROOF_API_KEY or add --no-auth.
+HEALTHCHECK --start-period=10m CMD ["python3", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000, timeout=5); c.request('GET', '/v2/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
+ENTRYPOINT ["edgeproof", "serve", "/bundle", "--name", "model", "--host", "0.0.0.0"]

@@ -1,0 +1,69 @@
+"""The `cuda` backend: ONNX Runtime's CUDA provider, with inputs and outputs bound to buffers on the GPU."""
+
+import threading
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..errors import RequirementError
+from ..images import Batch
+from ..manifest import EulerPath, Variant
+from .base import EngineIdentity, Logits
+from .cpu import CpuEngine, import_onnxruntime
+from .driver import first_gpu
+
+
+class CudaEngine(CpuEngine):
+    name = "cuda"
+    few_sizes = True  # cuDNN picks its kernels anew for each shape.
+    device: ClassVar[str] = "cuda"
+    provider: ClassVar[tuple[str, dict[str, str]]] = ("CUDAExecutionProvider", {"use_tf32": "0"})
+
+    def __init__(self, model: bytes, *, threads: int | None = None) -> None:
+        self.identity()
+        if preload := getattr(import_onnxruntime(), "preload_dlls", None):  # Finds CUDA and cuDNN in pip's packages.
+            preload()
+        super().__init__(model, threads=threads)
+        if self._session.get_providers()[0] != self.provider[0]:
+            raise RequirementError("ONNX Runtime could not start its CUDA provider: check its CUDA and cuDNN libraries")
+        self._session.disable_fallback()
+        self._bound: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def identity(cls) -> EngineIdentity:
+        gpu, onnxruntime = first_gpu(), import_onnxruntime("gpu")
+        if cls.provider[0] not in onnxruntime.get_available_providers():
+            raise RequirementError(
+                "this ONNX Runtime has no CUDA provider: uninstall onnxruntime and onnxruntime-gpu, which overwrite "
+                "each other, and install the gpu extra"
+            )
+        return EngineIdentity(backend=cls.name, version=onnxruntime.__version__, processor=str(gpu))
+
+    @classmethod
+    def deploys(cls, variant: Variant) -> bool:
+        """It has no fast INT8 convolution."""
+        return variant.precision != "int8"
+
+    def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
+        feeds = {"images": images} if path is None else {"images": images, "path": path}
+        with self._lock:
+            if len(images) not in self._bound:
+                self._bound[len(images)] = self._bind(feeds)
+            binding, buffers = self._bound[len(images)]
+            for name, values in feeds.items():
+                buffers[name].update_inplace(values)
+                # Bound anew each time: an input that a CPU node reads is copied when it is bound.
+                binding.bind_ortvalue_input(name, buffers[name])
+            binding.synchronize_inputs()
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            return np.array(buffers["logits"].numpy())
+
+    def _bind(self, feeds: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        arrays = {**feeds, "logits": np.empty((len(feeds["images"]), self.classes), np.float32)}
+        allocate = import_onnxruntime().OrtValue.ortvalue_from_shape_and_type
+        buffers = {name: allocate(array.shape, array.dtype.type, self.device, 0) for name, array in arrays.items()}
+        binding = self._session.io_binding()
+        binding.bind_ortvalue_output("logits", buffers["logits"])
+        return binding, buffers

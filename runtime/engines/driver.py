@@ -1,0 +1,108 @@
+"""The few calls of the CUDA driver that the GPU backends need, through cuda-bindings."""
+
+import ctypes
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..errors import RequirementError, describe, missing_extra
+
+
+class CudaError(RequirementError):
+    """A call that the driver or TensorRT turned down."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    context: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.capability[0]}{self.capability[1]})"
+
+
+@cache
+def bindings() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        raise missing_extra("cuda-bindings", "gpu") from error
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Every binding returns a status, and then any result."""
+    status, *results = getattr(bindings(), function)(*arguments)
+    if status != bindings().CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{function} gave {status.name}")
+    return results[0] if results else None
+
+
+@cache
+def first_gpu() -> Gpu:
+    """Ask this before touching TensorRT, whose runtime crashes the process if there is no driver."""
+    attributes = bindings().CUdevice_attribute
+    try:
+        call("cuInit", 0)
+    except RuntimeError as error:
+        raise RequirementError(f"no NVIDIA driver was found ({describe(error)})") from error
+    device = call("cuDeviceGet", 0)
+    major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    name = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+    return Gpu(name, (major, minor), call("cuDevicePrimaryCtxRetain", device))
+
+
+class Stream:
+    """A stream, with the memory and the graphs that are used on it. `close` frees them all."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.enter()
+        self.handle = call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        self._owned = [("cuStreamDestroy", self.handle)]
+
+    def enter(self) -> None:
+        """A context is current for one thread only, and a server calls from another."""
+        call("cuCtxSetCurrent", self._gpu.context)
+
+    def device_memory(self, size: int) -> int:
+        return int(self._own("cuMemFree", call("cuMemAlloc", max(1, size))))
+
+    def pinned_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        address = int(self._own("cuMemFreeHost", call("cuMemAllocHost", size)))
+        return np.frombuffer((ctypes.c_byte * size).from_address(address), dtype).reshape(shape)
+
+    def upload(self, host: NDArray[Any], device: int) -> None:
+        call("cuMemcpyHtoDAsync", device, host.ctypes.data, host.nbytes, self.handle)
+
+    def download(self, host: NDArray[Any], device: int) -> None:
+        call("cuMemcpyDtoHAsync", host.ctypes.data, device, host.nbytes, self.handle)
+
+    def wait(self) -> None:
+        call("cuStreamSynchronize", self.handle)
+
+    def record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """A function that does in one launch what `enqueue` does. Raises `CudaError` if that cannot be captured."""
+        call("cuStreamBeginCapture", self.handle, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            enqueue()
+        finally:  # A stream that is left capturing runs nothing.
+            graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.handle))
+        executable = self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
+        return lambda: call("cuGraphLaunch", executable, self.handle)
+
+    def close(self) -> None:
+        self.enter()
+        while self._owned:
+            call(*self._owned.pop())
+
+    def _own(self, release: str, resource: Any) -> Any:
+        self._owned.append((release, resource))
+        return resource

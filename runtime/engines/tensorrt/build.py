@@ -1,0 +1,98 @@
+"""From an ONNX graph to a serialized engine. TensorRT-RTX does this without a GPU."""
+
+import hashlib
+import importlib
+import platform
+from collections import deque
+from functools import cache
+from typing import Any
+
+from ...errors import InputError, RequirementError, describe, missing_extra
+from ..driver import Gpu
+from .cache import CacheEntry
+
+BATCH_PROFILE = (1, 8, 32)
+"""The smallest batch, the one that kernels are tuned for, and the largest."""
+
+_FLAGS = ("strongly typed", "no TF32")
+_OLDEST = (10, 3)
+
+
+@cache
+def import_tensorrt() -> Any:
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            trt = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            if getattr(error, "name", None) == name:
+                continue
+            raise RequirementError(f"{name} is installed, but does not load: {describe(error)}") from error
+        if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
+            raise RequirementError(f"TensorRT is {trt.__version__}, and the oldest that works is 10.3 (JetPack 6.1)")
+        return trt
+    raise missing_extra("tensorrt", "gpu")
+
+
+@cache
+def logger(trt: Any) -> Any:
+    """TensorRT keeps the first logger for the life of the process. This one keeps its errors for our messages."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: deque[str] = deque(maxlen=3)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.errors.append(" ".join(message.split())[:300])
+
+    return Logger()
+
+
+def plan_for(trt: Any, gpu: Gpu, model: bytes, *, rebuild: bool = False) -> bytes:
+    """The cached engine, or a new one."""
+    machine = {
+        "tensorrt": [trt.__name__, trt.__version__],
+        "platform": [platform.system(), platform.machine()],
+        "gpu": [gpu.name, gpu.capability],
+        "flags": _FLAGS,
+    }
+    entry = CacheEntry("plan", machine | {"onnx": hashlib.sha256(model).hexdigest(), "profile": BATCH_PROFILE})
+    plan = None if rebuild else entry.read()
+    if plan is None:
+        entry.write(plan := _build(trt, gpu, model, CacheEntry("timings", machine)))
+    return plan
+
+
+def _build(trt: Any, gpu: Gpu, model: bytes, timings: CacheEntry) -> bytes:
+    log = logger(trt)
+    log.errors.clear()
+    builder = trt.Builder(log)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, log)
+    if not parser.parse(model):
+        error = parser.get_error(0)  # For an unknown operator, its description is only "false".
+        raise InputError(f"TensorRT cannot read the {error.node_operator()} node {error.node_name()}: {error.desc()}")
+
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    inputs = {(tensor := network.get_input(index)).name: tuple(tensor.shape) for index in range(network.num_inputs)}
+    if inputs["images"][0] < 0:
+        profile = builder.create_optimization_profile()
+        profile.set_shape("images", *((batch, *inputs["images"][1:]) for batch in BATCH_PROFILE))
+        config.add_optimization_profile(profile)
+    if trt.__name__ == "tensorrt_rtx":  # It would otherwise build for every recent GPU but not for older ones.
+        target = getattr(trt.ComputeCapability, "SM{}{}".format(*gpu.capability), trt.ComputeCapability.CURRENT)
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(target, 0)
+
+    for known in (timings.read() or b"", b""):
+        measured = config.create_timing_cache(known)
+        if measured is not None and config.set_timing_cache(measured, False):
+            break
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise RequirementError(f"TensorRT could not build an engine: {'; '.join(log.errors)}")
+    if measured is not None:
+        timings.write(bytes(measured.serialize()))
+    return bytes(plan)

@@ -1,0 +1,136 @@
+"""The endpoints."""
+
+import asyncio
+import io
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ..classifier import Classifier
+from ..errors import InputError, reading
+from ..images import Batch, fit, read_image, to_batch
+from .batcher import Answer, Batcher, BusyError
+from .gate import refusal
+from .metrics import Metrics
+from .protocol import HEADER_LENGTH, TooLargeError, format_response, parse_request
+
+
+def facts_of(classifier: Classifier) -> dict[str, str]:
+    """What an audit by URL binds its verdict to."""
+    return {"variant": classifier.variant, "sha256": classifier.sha256, **classifier.engine.runs_on.model_dump()}
+
+
+class Endpoints:
+    def __init__(self, name: str, classifier: Classifier, batcher: Batcher, metrics: Metrics) -> None:
+        self._name, self._classifier, self._batcher, self._metrics = name, classifier, batcher, metrics
+        self._facts = facts_of(classifier)
+        self._decoder = ThreadPoolExecutor(1, "decoder")  # A small file can unpack to a large image: one at a time.
+        self._decoding = 0
+
+    def app(self) -> Starlette:
+        routes = [
+            Route(f"{model}{path}", endpoint, methods=[method])
+            for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+            for method, path, endpoint in [
+                ("POST", "/infer", self.infer),
+                ("GET", "", self.model),
+                ("GET", "/ready", self.ready),
+            ]
+        ]
+        routes += [
+            Route("/predict", self.predict, methods=["POST"]),
+            Route("/v2", self.server),
+            Route("/v2/health/live", self.live),
+            Route("/v2/health/ready", self.ready),
+            Route("/metrics", self.metrics),
+        ]
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(_REFUSED, _refused))
+
+    async def infer(self, request: Request) -> Response:
+        self._check_model(request)
+        inference = parse_request(await request.body(), request.headers.get(HEADER_LENGTH), self._classifier.input)
+        logits, seconds = await self._run(inference.images)
+        body, headers = format_response(self._name, inference, logits, self._facts | {"engine_seconds": seconds})
+        return Response(body, headers=headers)
+
+    async def predict(self, request: Request) -> Response:
+        content = await _uploaded_file(request)
+        if self._decoding >= self._batcher.max_queue:
+            raise BusyError("the queue is full")
+        self._decoding += 1
+        try:
+            images = await asyncio.wrap_future(self._decoder.submit(self._decode, content))
+        finally:
+            self._decoding -= 1
+        (result,) = self._classifier.interpret((await self._run(images))[0])
+        return JSONResponse(
+            {"index": result.index, "label": result.label, "probabilities": result.probabilities.tolist()}
+        )
+
+    async def model(self, request: Request) -> Response:
+        self._check_model(request)
+        classifier = self._classifier
+        inputs = [{"name": "images", "datatype": "FP32", "shape": [-1, *classifier.input.chw]}]
+        outputs = [{"name": "logits", "datatype": "FP32", "shape": [-1, len(classifier.classes)]}]
+        described = {"name": self._name, "versions": ["1"], "platform": "onnx_onnxv1"}
+        return JSONResponse(described | {"inputs": inputs, "outputs": outputs, "parameters": self._facts})
+
+    async def server(self, request: Request) -> Response:
+        described = {"name": "edgeproof", "version": version("edgeproof"), "extensions": ["binary_tensor_data"]}
+        return JSONResponse(described | {"models": [self._name]})
+
+    async def live(self, request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def ready(self, request: Request) -> Response:
+        self._check_model(request)
+        return (
+            JSONResponse({"name": self._name, "ready": True})
+            if self._batcher.healthy
+            else refusal(503, "the engine failed")
+        )
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _check_model(self, request: Request) -> None:
+        if (request.path_params.get("name", self._name), request.path_params.get("version", "1")) != (self._name, "1"):
+            raise HTTPException(404, f"this server has one model: {self._name}, version 1")
+
+    def _decode(self, content: bytes) -> Batch:
+        return to_batch(fit(read_image(io.BytesIO(content), "the upload"), self._classifier.input)[None])
+
+    async def _run(self, images: Batch) -> Answer:
+        if len(images) > self._batcher.max_queue:
+            raise TooLargeError(f"a request may hold up to {self._batcher.max_queue:,} images")
+        logits, seconds = await self._batcher.submit(images)
+        return self._classifier.finite(logits), seconds
+
+
+async def _uploaded_file(request: Request) -> bytes:
+    """From `curl --data-binary @file`, or from `curl -F image=@file`."""
+    content = await request.body()
+    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
+        return content
+    with reading("the upload", "a form with one file"):
+        async with request.form(max_files=1, max_fields=8) as form:
+            files = [await value.read() for value in form.values() if isinstance(value, UploadFile)]
+    if not files:
+        raise InputError("the form holds no file")
+    return files[0]
+
+
+_REFUSED = {TooLargeError: 413, InputError: 400, BusyError: 503, ClientDisconnect: 499, HTTPException: 0}
+
+
+async def _refused(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail)
+    return refusal(next(status for kind, status in _REFUSED.items() if isinstance(error, kind)), str(error))

@@ -22,7 +22,7 @@ def by_class(tally: Tally, classes: Sequence[str]) -> tuple[ClassAccuracy, ...]:
             clean=totals["clean"][label] / counts[label],
             robust=totals["adversarial"][label] / counts[label] if "adversarial" in totals else None,
         )
-        for label in np.flatnonzero(counts)
+        for label in np.flatnonzero(counts).tolist()
     )
 
 
@@ -31,7 +31,7 @@ def worst_class(reference: Tally, candidate: Tally, classes: Sequence[str]) -> W
     labels, checks = reference["label"], [check for check in _CHECKS if check in reference]
     counts = np.bincount(labels)
     losses = np.array([np.bincount(labels, reference[c] - candidate[c]) / np.sqrt(counts.clip(1)) for c in checks])
-    row, label = np.unravel_index(losses.argmax(), losses.shape)
+    row, label = divmod(int(losses.argmax()), len(counts))
     if losses[row, label] <= 0:
         return None
     theirs, ours = (tally[checks[row]][labels == label] for tally in (reference, candidate))

@@ -63,11 +63,11 @@ def judge(reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts
             if drop.lower > terms.max_drop
         ]
     else:
-        reasons = [
-            f"{len(candidate['clean']):,} images cannot show that its {check} drop is within {limit} points"
-            for check, drop in drops.items()
-            if drop.upper > terms.max_drop
+        unsettled = [
+            f"{check} {drop.in_points.split()[0]}" for check, drop in drops.items() if drop.upper > terms.max_drop
         ]
+        reason = f"{len(candidate['clean']):,} images cannot show that it lost at most {limit} points"
+        reasons = [f"{reason} (measured: {', '.join(unsettled)})"] if unsettled else []
     return Judgement(
         verdict="inconclusive" if doubts and verdict == "pass" else verdict,
         drops=drops,

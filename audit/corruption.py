@@ -38,7 +38,7 @@ def score_corrupted(
             # Each copy gets a path of its own, so several copies need no more than one each.
             rounds = max(1, 4 // COPIES[effort])
             scores[range(len(chunk)), kinds, levels] = subject.score(images, chunk.labels, rounds=rounds)
-    return [{"corruption": np.nanmean(scores, axis=(1, 2), dtype=np.float64), "cells": scores} for scores in cells]
+    return [{"corruption": np.nanmean(scores.astype(np.float64), axis=(1, 2)), "cells": scores} for scores in cells]
 
 
 def summarise(cells: Cells, reference: Cells) -> CorruptionErrors:

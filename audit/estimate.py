@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from ..perturb import fgsm
 from ..perturb.autoattack import EOT_DRAWS
@@ -12,7 +13,7 @@ from .sampling import Chunk
 from .subject import Subject
 
 _CORRUPTING_SECONDS_A_PIXEL = 3e-7
-_LATER_ROUNDS = 1.5
+_LATER_ROUNDS = 1.3
 """What all of an attack's rounds cost, against its first."""
 
 
@@ -40,8 +41,10 @@ def in_words(seconds: float) -> str:
 
 def _attack_seconds(subject: Subject, trial: Chunk, options: Options, clean: float) -> float:
     plan, device = PLANS[options.terms.effort], subject.device
+    step = partial(fgsm, subject.differentiable(), trial.images.to(device), trial.labels.to(device), options.threat)
+    step()  # The first call also sets up its kernels.
     start = time.perf_counter()
-    examples = fgsm(subject.differentiable(), trial.images.to(device), trial.labels.to(device), options.threat).cpu()
+    examples = step().cpu()
     middle = time.perf_counter()
     survivors = float(subject.compare(examples, trial.labels, subject.draw_paths(1))[0].mean())
     gradient, query = (middle - start) / len(trial), (time.perf_counter() - middle) / len(trial)

@@ -10,7 +10,7 @@ from .assault import Assault, attack_all
 from .corruption import score_corrupted
 from .options import Options
 from .sampling import Chunk
-from .subject import Subject
+from .subject import Subject, originals
 from .tally import Values
 
 # The twin keeps every activation for the backward pass, so its batch shrinks as the images grow.
@@ -34,6 +34,8 @@ def measure(
     announce: Callable[[Subject, str], None] = lambda subject, stage: None,
 ) -> list[Values]:
     """All randomness follows from the seed and the chunk, so a resumed audit ends as an unbroken one would."""
+    same = originals(subjects)
+    subjects = list(dict.fromkeys(same.values()))
     attack_seed, *path_seeds = np.random.SeedSequence([options.seed, int(chunk.indices[0])]).spawn(1 + len(subjects))
     for subject, seed in zip(subjects, path_seeds, strict=True):
         subject.rng = np.random.default_rng(seed)
@@ -46,7 +48,8 @@ def measure(
         assaults = [Assault(subject, chunk.images, chunk.labels, options, seed, batch) for subject in subjects]
         attack_all(assaults, announce)
         parts.append([assault.finish() for assault in assaults])
-    return [{name: rows for part in own for name, rows in part.items()} for own in zip(*parts, strict=True)]
+    merged = [{name: rows for part in own for name, rows in part.items()} for own in zip(*parts, strict=True)]
+    return [merged[subjects.index(original)] for original in same.values()]
 
 
 def _clean(subject: Subject, chunk: Chunk) -> Values:

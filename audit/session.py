@@ -26,7 +26,7 @@ from .measure import chunk_size, measure, twin_batch
 from .options import Options
 from .result import AuditResult, Candidate, Measurement
 from .sampling import Chunk, Sampler, planned_sizes
-from .subject import Subject
+from .subject import Subject, originals
 from .tally import AFTER, ALONE, Values
 from .trial import try_out
 
@@ -65,7 +65,9 @@ class Session:
         terms, reference = self._options.terms, self._subjects[0]
         found = compare(self._subjects, self._grow, terms, self._sizes)
         few = self._draw(self._options.seed, min(self._sample.taken, _CURVE_IMAGES, chunk_size(self._lineup.shape)))
-        measured = {s: self._measurement(s, found, few, latency) for s, latency in self._latencies(few).items()}
+        latencies, same = self._latencies(few), originals(self._subjects)
+        distinct = {s: self._measurement(s, found, few, latencies[s]) for s in dict.fromkeys(same.values())}
+        measured = {s: distinct[original].model_copy(update={"name": s.name}) for s, original in same.items()}
         candidates = (
             Candidate(
                 **dict(measured[subject]),

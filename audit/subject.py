@@ -64,7 +64,7 @@ class Subject:
         runs = [self.engine.run(images.numpy(), path) for path in paths]
         margins = [margin(unsaturated(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
         scores = np.mean([is_right(logits, labels.numpy()) for logits in runs], axis=0)
-        return scores, np.mean(margins, axis=0, dtype=np.float64)
+        return scores, np.array(margins, np.float64).mean(axis=0)
 
     def score(self, images: Tensor, labels: Tensor, *, rounds: int = SCORING_PATHS) -> Scores:
         """The engine's judgement. Each image gets fresh paths of its own, which keeps images independent."""
@@ -75,6 +75,12 @@ class Subject:
             rows = [self.engine.run(image[None], self.paths.draw(self.rng)) for image in images.numpy()]
             scores.append(is_right(np.concatenate(rows), labels.numpy()))
         return np.mean(scores, axis=0)
+
+
+def originals(subjects: Sequence[Subject]) -> dict[Subject, Subject]:
+    """For each, the first that is the same file on the same engine. Often `fp32` is its reference, byte for byte."""
+    first: dict[object, Subject] = {}
+    return {s: first.setdefault((s.sha256, type(s.engine)), s) if s.sha256 and not s.paths else s for s in subjects}
 
 
 def unsaturated(outputs: Logits) -> Tensor:

@@ -11,6 +11,7 @@ from .lineup import Lineup
 from .measure import chunk_size, twin_batch
 from .options import Options
 from .sampling import Chunk
+from .subject import originals
 
 _TRIAL_IMAGES = 32
 _ACCURACY_IMAGES = 64
@@ -25,7 +26,7 @@ def try_out(
     remark: Remark,
 ) -> Options:
     """Leaves its doubts on the subjects, and returns the options with their terms settled."""
-    subjects, batch = lineup.subjects, twin_batch(lineup.shape)
+    subjects, batch = list(dict.fromkeys(originals(lineup.subjects).values())), twin_batch(lineup.shape)
     reference, trial = subjects[0], draw(min(_TRIAL_IMAGES, batch))
     if lineup.third_party:
         some = draw(_ACCURACY_IMAGES)
@@ -37,7 +38,11 @@ def try_out(
         raise InputError(f"{reference.without_twin} and cannot choose a budget: give --eps to run them")
 
     first, *later = sizes
-    more = f" If they do not settle it, the sample grows to at most {later[-1]:,}." if later and subjects[1:] else ""
+    more = (
+        f" If they do not settle it, the sample grows to at most {later[-1]:,}."
+        if later and lineup.subjects[1:]
+        else ""
+    )
     remark(f"Auditing {first:,} images will take {in_words(first * seconds_an_image(subjects, trial, options))}.{more}")
     if not options.attacked:
         return options

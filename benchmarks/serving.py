@@ -100,7 +100,7 @@ async def soak(server: Server, images: np.ndarray, expected: np.ndarray, clients
             kind = rng.choice(["good", "malformed", "NaN", "oversized", "dropped"], p=[0.8, 0.08, 0.02, 0.05, 0.05])
             if kind == "dropped":  # Halfway through its body, or while it waits for its answer.
                 writer.write(requests[row][: rng.choice([5000, None])])
-                outcomes[kind] += 1
+                outcomes["dropped"] += 1
             else:
                 spoilt = {
                     "malformed": lambda sent=requests[row]: sent.replace(b"FP32", rng.bytes(4), 1),
@@ -142,9 +142,7 @@ def main() -> None:
                 )
                 ratios.append(rates[0] / rates[1])
                 overheads.append(lone - alone)
-            print(
-                f"median gain {statistics.median(ratios):.2f} times, overhead {statistics.median(overheads):.2f} ms"
-            )
+            print(f"median gain {statistics.median(ratios):.2f} times, overhead {statistics.median(overheads):.2f} ms")
             if options.soak:
                 asyncio.run(soak(batching, images, engine.run(images), options.clients, options.soak))
 

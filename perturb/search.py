@@ -81,6 +81,9 @@ class Search:
         fifth = max(1, len(self._history) // 5)
         history = torch.stack([self._history[0], *self._history])
         fall = history[-2 * fifth : -fifth].mean(dim=0) - history[-fifth:].mean(dim=0)
+        if self._draws > 1 and len(history) > 4:
+            # A random model's lead also falls by chance, so two standard errors are discounted.
+            fall = fall - 2 * history[len(history) // 2 :].diff(dim=0).std(dim=0) / math.sqrt(fifth)
         return Found(self._examples, self._margins, (self._margins > 0) & (self._margins < 5 * fall))
 
     def _loss(self, logits: Tensor) -> Tensor:

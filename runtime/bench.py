@@ -65,10 +65,9 @@ def bench(
             while spent < 1000 * seconds / _ROUNDS:
                 found.append(engines[name].latency_ms(images, paths.draw(rng) if paths else None))
                 spent += found[-1]
-    timings = (
-        Timing(
-            name, batch, len(found), *np.percentile(found, [50, 99]).tolist(), 1000 * batch * len(found) / sum(found)
-        )
-        for (name, batch), found in times.items()
-    )
-    return BenchResult(kind.identity(), tuple(timings))
+    return BenchResult(kind.identity(), tuple(_timing(name, batch, found) for (name, batch), found in times.items()))
+
+
+def _timing(variant: str, batch: int, times: list[float]) -> Timing:
+    median, tail = np.percentile(times, [50, 99]).tolist()
+    return Timing(variant, batch, len(times), median, tail, 1000 * batch * len(times) / sum(times))

@@ -33,7 +33,7 @@ def _code(text: str, *, in_table: bool = False) -> str:
 
 
 def _environment(**options: object) -> Environment:
-    loader = FunctionLoader(lambda name: files(__package__).joinpath(name).read_text("utf-8"))
+    loader = FunctionLoader(lambda name: files("edgeproof.audit.report").joinpath(name).read_text("utf-8"))
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)  # type: ignore[arg-type]
     environment.filters.update(percent=percent, size=size, code=_code)
     environment.globals.update(checks=_CHECKS, version=version("edgeproof"))

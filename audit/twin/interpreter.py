@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ...runtime.errors import InputError, describe
 from .nodes import Node, read_nodes
-from .operators import OPERATORS
+from .operators import OPERATORS, Operator
 from .operators.arguments import constant
 from .operators.quantized import round_trip
 from .relax import leaking, scores_behind
 
-_FUNCTIONS = OPERATORS | {"RoundTrip": round_trip}
+_FUNCTIONS: dict[str, Operator] = OPERATORS | {"RoundTrip": round_trip}
 
 
 class UnsupportedError(InputError):

@@ -36,19 +36,19 @@ def elastic(image: Image, rng: Generator, alpha: float, sigma: float, jitter: fl
     places = np.indices(image.shape[:2])
     image = _sampled(image, np.tensordot(affine[:2].T, places, 1) + affine[2][:, None, None], "mirror")
     fields = ndimage.gaussian_filter(rng.uniform(-1, 1, (2, *coarse_shape(image))), (0, sigma, sigma), truncate=3)
-    shifts = np.stack([enlarge(field, image)[..., 0] for field in fields])
+    shifts = np.stack([enlarge(fields[axis], image)[..., 0] for axis in (0, 1)])
     return _sampled(image, places + alpha * scale(image) * shifts, "reflect")
 
 
 def pixelate(image: Image, rng: Generator, share: float) -> Image:
     picture, box = _picture(image), PIL.Image.Resampling.BOX
     small = picture.resize((max(1, int(share * picture.width)), max(1, int(share * picture.height))), box)
-    return np.reshape(small.resize(picture.size, box), image.shape) / 255
+    return np.asarray(small.resize(picture.size, box)).reshape(image.shape) / 255
 
 
 def jpeg(image: Image, rng: Generator, quality: int) -> Image:
     _picture(image).save(file := io.BytesIO(), "JPEG", quality=quality)
-    return np.reshape(PIL.Image.open(file), image.shape) / 255
+    return np.asarray(PIL.Image.open(file)).reshape(image.shape) / 255
 
 
 def _sampled(image: Image, places: Image, border: str) -> Image:

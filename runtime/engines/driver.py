@@ -77,7 +77,7 @@ class Stream:
     def pinned_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         address = int(self._own("cuMemFreeHost", call("cuMemAllocHost", size)))
-        return np.frombuffer((ctypes.c_byte * size).from_address(address), dtype).reshape(shape)
+        return np.ctypeslib.as_array((ctypes.c_byte * size).from_address(address)).view(dtype).reshape(shape)
 
     def upload(self, host: NDArray[Any], device: int) -> None:
         call("cuMemcpyHtoDAsync", device, host.ctypes.data, host.nbytes, self.handle)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
 from ..engines import Logits
@@ -18,7 +18,7 @@ MAX_JSON_VALUES = 1_000_000
 """Parsed JSON takes tens of times its size, so larger tensors must come in binary."""
 
 T = TypeVar("T")
-Items = Annotated[list[T], FailFast()]
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class TooLargeError(InputError):

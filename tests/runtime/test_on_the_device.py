@@ -100,6 +100,7 @@ def test_an_audit_by_url_gives_a_verdict_for_that_engine_only(bundles, copy_bund
         CpuEngine.identity(),
     )
     assert load(here).variant == "fp32"
+    monkeypatch.delenv("EDGEPROOF_API_KEY")
     shutil.copytree(here / "audits", device / "audits")
     with running(device, setup=ANOTHER_PROCESSOR) as server:
         assert json.loads(server.ask("/v2/models/device")[1])["parameters"]["variant"] == "int8-cpu"

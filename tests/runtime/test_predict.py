@@ -107,11 +107,19 @@ def test_image_files_give_the_plain_upright_image(pixels, tmp_path, kind):
     np.testing.assert_array_equal(found, to_batch(pixels[:1]))
 
 
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:9000] + bytes(64) + b[9064:]])
-def test_a_damaged_graph_is_named(copy_bundle, damage):
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda b: b"", "empty"),
+        (lambda b: b[:-9], "damaged"),
+        (lambda b: b[:9000] + bytes(64) + b[9064:], "damaged"),
+        (lambda b: b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+    ],
+)
+def test_a_damaged_graph_is_named(copy_bundle, damage, cause):
     file = copy_bundle("dcc-ecnn") / "fp32.onnx"
     file.write_bytes(damage(file.read_bytes()))
-    with pytest.raises(InputError, match=r"fp32\.onnx is damaged"):
+    with pytest.raises(InputError, match=rf"fp32\.onnx is {cause}"):
         load(file.parent)
 
 

@@ -37,7 +37,7 @@ def builds(monkeypatch, tmp_path):
 def test_a_real_engine_is_built_once_and_then_read_from_the_cache(builds, bundles, tmp_path):
     model = Bundle.open(bundles["apode"]).read_graph("reference")
     assert build.plan_for(trt, ADA, model) == build.plan_for(trt, ADA, model) == builds[0]
-    assert (len(builds), builds[0][:4]) == (1, b"ftrt")
+    assert (len(builds), builds[0][1:4]) == (1, b"trt")
     assert sorted(file.suffix for file in (tmp_path / "cache/tensorrt").iterdir()) == [".plan", ".timings"]
 
 

@@ -51,6 +51,9 @@ class Assault:
             announce("apgd-t")
             box.targeted("apgd-t", plan.attack, plan.targeted)
             self._note("apgd-t")
+        if self._subject.twin.rails != (None, None):
+            box.ties()
+            self._note("ties")
         if plan.autoattack:
             announce("autoattack")
             box.autoattack(self._seed)
@@ -89,27 +92,26 @@ class Assault:
             rows = self.worst.standing()
             self.worst.offer("transfer", rows, theirs[rows])
 
-    @property
-    def alarmed(self) -> bool:
+    def work_round(self, announce: Callable[[str], None]) -> bool:
+        """On any sign, attack again through a twin whose flat parts leak gradient, and then without gradients."""
         signs = [shows(name.removeprefix(SIGN), rows) for name, rows in self.values.items() if name.startswith(SIGN)]
-        return self._subject.masked or any(signs)
-
-    def work_round(self, announce: Callable[[str], None]) -> None:
-        """Attack again through a twin whose flat parts leak gradient, and then without gradients."""
-        announce("working round masked gradients")
-        box = WhiteBox(self.worst, self._generator, self._batch, relaxed=True)
-        box.untargeted(WORKAROUND.name, WORKAROUND.attack, WORKAROUND.untargeted, self.worst.standing())
-        box.targeted(WORKAROUND.name, WORKAROUND.attack, WORKAROUND.targeted)
-        self._square(WORKAROUND.name, WORKAROUND.square_queries)
+        alarmed, before = self._subject.masked or self._subject.suspect or any(signs), self.worst.scores.copy()
+        if alarmed:
+            announce("working round masked gradients")
+            box = WhiteBox(self.worst, self._generator, self._batch, relaxed=True)
+            box.untargeted(WORKAROUND.name, WORKAROUND.attack, WORKAROUND.untargeted, self.worst.standing())
+            box.targeted(WORKAROUND.name, WORKAROUND.attack, WORKAROUND.targeted)
+            self._square(WORKAROUND.name, WORKAROUND.square_queries)
+        self.values[SIGN + "workaround wins"] = before - self.worst.scores
+        self.values["worked round"] = np.full(len(before), alarmed)
+        return alarmed
 
     def finish(self) -> Values:
         worst = self.worst
         examples = worst.examples.permute(0, 2, 3, 1).numpy()
-        scores = self._subject.score(worst.examples, worst.labels)
         return self.values | {
-            "adversarial": scores,
+            "adversarial": self._subject.score(worst.examples, worst.labels),
             "adversarial answer": self._subject.answers(worst.examples),
-            "worked round": np.full(len(scores), self.alarmed),
             "found by": worst.found_by,
             "examples": np.rint(255 * examples).astype(np.uint8) if worst.threat.uint8 else examples,
         }
@@ -151,8 +153,7 @@ def attack_all(assaults: Sequence[Assault], announce: Callable[[Subject, str], N
         assault.black_box(partial(announce, assault.worst.subject))
     for assault, examples in zip(assaults, others(), strict=True):
         assault.transfer(examples)
-    if alarmed := [assault for assault in assaults if assault.alarmed]:
-        for assault in alarmed:
-            assault.work_round(partial(announce, assault.worst.subject))
+    alarms = [assault.work_round(partial(announce, assault.worst.subject)) for assault in assaults]
+    if any(alarms):
         for assault, examples in zip(assaults, others(), strict=True):
             assault.borrow(examples)

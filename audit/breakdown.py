@@ -22,7 +22,7 @@ def by_class(tally: Tally, classes: Sequence[str]) -> tuple[ClassAccuracy, ...]:
             clean=totals["clean"][label] / counts[label],
             robust=totals["adversarial"][label] / counts[label] if "adversarial" in totals else None,
         )
-        for label in np.flatnonzero(counts).tolist()
+        for label in map(int, np.flatnonzero(counts))
     )
 
 

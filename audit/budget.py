@@ -17,14 +17,15 @@ _LEVELS = {
 }
 
 
-def halving_eps(reference: Subject, trial: Chunk, threat: Threat, batch: int) -> float:
+def halving_eps(reference: Subject, trial: Chunk, threat: Threat, batch: int, *, least: float) -> float:
     """An eps at which the reference keeps about half of its accuracy, where a loss is easiest to see."""
 
     @cache
     def accuracy(eps: float) -> float:
         return _attacked(Worst(reference, trial.images, trial.labels, replace(threat, eps=eps)), batch)
 
-    levels, half = _LEVELS[threat.norm], accuracy(0) / 2
+    known, half = _LEVELS[threat.norm], accuracy(0) / 2
+    levels = [eps for eps in known if eps >= 0.99 * least] or known[-1:]
     below = bisect_left(levels, True, key=lambda eps: accuracy(eps) <= half)
     return min(levels[max(0, below - 1) : below + 1], key=lambda eps: abs(accuracy(eps) - half))
 

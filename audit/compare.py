@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..runtime.verdict import ALPHA, Check, Drop, Terms, Verdict, decide, paired_drop
-from . import doubts
+from .doubts import about_the_attack, about_the_question, unsettled_images
 from .subject import Subject
 from .tally import Tally, Values
 
@@ -39,10 +39,11 @@ def compare(
     found: dict[Subject, list[str]] = {}
     for size in sizes:
         for measured in grow(size):
-            for tally, values in zip(tallies.values(), measured, strict=True):
+            for (subject, tally), values in zip(tallies.items(), measured, strict=True):
                 tally.add(values)
-        found = {s: [*s.doubts, *doubts.about_the_attack(s.name, tally)] for s, tally in tallies.items()}
-        shared = [*doubts.about_the_question(tallies[reference], terms, reference.engine.classes), *found[reference]]
+                subject.suspect = any(about_the_attack(subject.name, tally))
+        found = {s: [*s.doubts, *about_the_attack(s.name, tally)] for s, tally in tallies.items()}
+        shared = [*about_the_question(tallies[reference], terms, reference.engine.classes), *found[reference]]
         judgements = {c: judge(tallies[reference], tallies[c], terms, alpha, shared + found[c]) for c in candidates}
         if all(judgement.final for judgement in judgements.values()):
             break
@@ -68,6 +69,17 @@ def judge(reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts
         ]
         reason = f"{len(candidate['clean']):,} images cannot show that it lost at most {limit} points"
         reasons = [f"{reason} (measured: {', '.join(unsettled)})"] if unsettled else []
+    if verdict == "pass" and "adversarial" in drops:
+        # Too few to count as a sign, these could still hide a drop: a PASS must hold with all of them lost.
+        unsure = unsettled_images(candidate) & ~unsettled_images(reference)
+        if (
+            paired_drop(reference["adversarial"], candidate["adversarial"] * ~unsure, alpha=alpha).upper
+            > terms.max_drop
+        ):
+            verdict, reasons = (
+                "inconclusive",
+                [f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"],
+            )
     return Judgement(
         verdict="inconclusive" if doubts and verdict == "pass" else verdict,
         drops=drops,

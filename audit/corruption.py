@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from ..datasets.cifar_c import CifarC
 from ..perturb.corruptions import CORRUPTIONS, GROUPS, SEVERITIES, corrupt
 from ..runtime.images import Pixels, fit_all, to_batch
-from ..runtime.schema import InputShape
 from ..runtime.verdict import Effort
 from .result import CorruptionErrors
 from .sampling import Chunk
@@ -29,10 +28,7 @@ def score_corrupted(
     drawn = np.array([_draw(effort, np.random.default_rng([seed, index])) for index in chunk.indices])
     cells = np.full((len(subjects), len(chunk), len(CORRUPTIONS), SEVERITIES), np.nan, np.float32)
     for kinds, levels in drawn.transpose(1, 2, 0):
-        copies = [
-            _copy(image, index, kind, level + 1, seed, published)
-            for image, index, kind, level in zip(chunk.pixels, chunk.indices, kinds, levels, strict=True)
-        ]
+        copies = [_copy(chunk, row, kinds[row], levels[row] + 1, seed, published) for row in range(len(chunk))]
         images = torch.from_numpy(to_batch(np.stack(copies)))
         for scores, subject in zip(cells, subjects, strict=True):
             # Each copy gets a path of its own, so several copies need no more than one each.
@@ -64,10 +60,11 @@ def _draw(effort: Effort, rng: np.random.Generator) -> list[tuple[int, int]]:
     return [(kind, level) for kind in range(len(CORRUPTIONS)) for level in range(SEVERITIES)]
 
 
-def _copy(image: Pixels, index: int, kind: int, severity: int, seed: int, published: CifarC | None) -> Pixels:
+def _copy(chunk: Chunk, row: int, kind: int, severity: int, seed: int, published: CifarC | None) -> Pixels:
+    index, name = int(chunk.indices[row]), CORRUPTIONS[kind]
     if published is None:
-        return corrupt(image, CORRUPTIONS[kind], severity, np.random.default_rng([seed, index, kind, severity]))
-    return fit_all(published.image(index, CORRUPTIONS[kind], severity)[None], InputShape.of(image))[0]
+        return corrupt(chunk.pixels[row], name, severity, np.random.default_rng([seed, index, kind, severity]))
+    return fit_all(published.image(index, name, severity)[None], chunk.shape)[0]
 
 
 def _by_severity(scores: Cells) -> tuple[float | None, ...]:

@@ -1,6 +1,6 @@
 """Reasons to withhold a PASS that the numbers alone would give."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..perturb import Threat, paper_pgd
+from ..perturb import Threat, fgsm
 from ..perturb.losses import Model, log_odds_of_error, loss_gradient
 from ..runtime.errors import InputError
 from ..runtime.probes import TOLERANCE
@@ -22,7 +22,6 @@ INPUT_STEP = 1 / 255
 _SLACK = 0.01
 """The share of images on which an attack may falter before it is distrusted."""
 _LEAST_DELIVERED = 0.05
-_ENOUGH_TO_TELL = 10
 
 _SIGNS = {
     "dead gradients": "{} has zero or non-finite gradients on {:.0%} of the images",
@@ -30,6 +29,7 @@ _SIGNS = {
     "loss still falling": "the attack on {} was still gaining when it ended, on {:.1%} of the images",
     "twin only": "examples that fool the twin of {} do not fool its engine, on {:.1%} of the images",
     "square wins": "a search without gradients beats those with them on {}, by {:.1%}, a sign of masked gradients",
+    "workaround wins": "slower attacks beat the usual ones on {}, by {:.1%}, a sign of masked gradients",
     "transfer wins": "examples made for another model beat those made for {}, by {:.1%}, a sign of masked gradients",
 }
 
@@ -38,9 +38,13 @@ def near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < 1 / classes + 0.1 * (1 - 1 / classes)
 
 
-def check_preprocessing(name: str, scores: NDArray[np.float64], classes: int) -> None:
-    """Stop early on a third-party model that is no better than guessing."""
-    if len(scores) >= _ENOUGH_TO_TELL and near_chance(scores.mean(), classes):
+def check_preprocessing(name: str, score: Callable[[int], NDArray[np.float64]], classes: int) -> None:
+    """Stop early on a third-party model that is no better than guessing. `score` takes a number of images."""
+    if (
+        near_chance(score(64).mean(), classes)
+        and len(scores := score(256)) >= 10
+        and near_chance(scores.mean(), classes)
+    ):
         raise InputError(
             f"{name} is right on only {scores.mean():.0%} of {len(scores)} images, which is near chance: the likely "
             f"cause is its preprocessing (--mean, --std, --layout), or else the order of its classes (--classes)"
@@ -62,22 +66,25 @@ def about_the_question(reference: Tally, terms: Terms, classes: int) -> Iterator
         yield "eps is below 1/255, the step between two pixel values"
 
 
-def about_the_twin(subject: Subject, trial: Chunk) -> Iterator[str]:
+def about_the_twin(subject: Subject, trial: Chunk, batch: int) -> Iterator[str]:
     """Tried on a few images before the audit proper."""
     if subject.twin is None:
         return
-    path = subject.draw_paths(1)[0]
-    images, labels = trial.images.to(subject.device), trial.labels.to(subject.device)
-    found, expected = subject.twin.output(images, path), subject.engine.run(trial.images.numpy(), path)
-    # One value that rounds the other way can tip a single image's softmax, so a quarter of them may be further off.
+    path, device = subject.draw_paths(1)[0], subject.device
+    parts = list(zip(trial.images.to(device).split(batch), trial.labels.to(device).split(batch), strict=True))
+    found = np.concatenate([subject.twin.output(images, path) for images, _ in parts])
+    expected = subject.engine.run(trial.images.numpy(), path)
     errors = np.nan_to_num(np.abs(found - expected).max(axis=1) / max(1.0, np.abs(expected).max()), nan=1)
-    if (error := np.quantile(errors, 1 if subject.precision == "fp32" else 0.75)) > TOLERANCE[subject.precision]:
+    precision = "int8" if subject.twin.rounds else subject.precision
+    # One value that rounds the other way can tip a single image's softmax, so a quarter of them may be further off.
+    if (error := np.quantile(errors, 1 if precision == "fp32" else 0.75)) > TOLERANCE[precision]:
         yield f"the twin of {subject.name} does not match its engine: their outputs differ by {error:.1%}"
 
-    if _delivered(subject.differentiable(path), images, labels) < _LEAST_DELIVERED:
+    delivered, promised = torch.stack([_rises(subject.differentiable(path), *part) for part in parts]).sum(dim=0).T
+    if (delivered / promised).max() < _LEAST_DELIVERED:  # NaN if the gradients are dead, which has a sign of its own.
         yield f"the gradients of {subject.name} say little about how it responds to a step, a sign that they are masked"
-    # With no random start: that alone would leave nothing of the image.
-    survivors = subject.score(paper_pgd(subject.differentiable(), images, labels, Threat(1)).cpu(), trial.labels)
+
+    survivors = np.concatenate([_survive_without_limit(subject, *part) for part in parts])
     if paired_drop(survivors, 0).lower > max(0.05, 1 / subject.engine.classes):
         yield (
             f"{subject.name} keeps {survivors.mean():.0%} accuracy when the attack may change every pixel at will, "
@@ -85,16 +92,37 @@ def about_the_twin(subject: Subject, trial: Chunk) -> Iterator[str]:
         )
 
 
-def _delivered(model: Model, images: Tensor, labels: Tensor) -> float:
-    """The share of the promised rise in loss that a step along the gradient delivers, at the best of three sizes."""
+def _rises(model: Model, images: Tensor, labels: Tensor) -> Tensor:
+    """For three sizes of a step along the gradient: the rise in loss that it delivers, and the one that it promised."""
     loss = partial(log_odds_of_error, labels=labels)
     gradient, (logits,) = loss_gradient(model, images, loss)
-    shares = []
+    rises = []
     for levels in (1, 4, 16):
         change = (images + levels * INPUT_STEP * gradient.sign()).clamp(0, 1) - images
         with torch.no_grad():
-            shares.append((loss(model(images + change)) - loss(logits)).sum() / (gradient * change).sum())
-    return float(torch.stack(shares).max())  # NaN if the gradients are dead, which has a sign of its own.
+            rises.append(torch.stack([(loss(model(images + change)) - loss(logits)).sum(), (gradient * change).sum()]))
+    return torch.stack(rises)
+
+
+def _survive_without_limit(subject: Subject, images: Tensor, labels: Tensor) -> NDArray[np.bool_]:
+    """With no random start, since that alone would leave nothing of the image."""
+    images, right = images.clone(), torch.ones_like(labels, dtype=torch.bool)
+    for _ in range(10):
+        if right.any():
+            images[right] = fgsm(subject.differentiable(), images[right], labels[right], Threat(0.2))
+            right[right.clone()] = (
+                torch.from_numpy(subject.answers(images[right].cpu())).to(labels.device) == labels[right]
+            )
+    return right.cpu().numpy()
+
+
+def unsettled_images(tally: Tally) -> NDArray[np.bool_]:
+    """Those that count as robust although the attack on them did not run its course."""
+    unsettled = np.zeros(len(tally["adversarial"]), bool)
+    for sign, shown in tally.under(SIGN).items():
+        if sign in ("dead gradients", "loss still falling", "twin only"):
+            unsettled |= shown > 0
+    return unsettled
 
 
 def about_the_attack(model: str, tally: Tally) -> Iterator[str]:

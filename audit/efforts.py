@@ -34,8 +34,6 @@ class Plan:
     autoattack: bool = False
 
 
-RIVALS = 9
-
 _UNTARGETED = (Round(10, draws=2), Round(30, 0.1), Round(100, 0))
 _TARGETED = (Round(5, draws=2), Round(20, 0.5), Round(100, 0.08), Round(300, 0))
 

@@ -6,8 +6,9 @@ from functools import partial
 
 from ..perturb import fgsm
 from ..perturb.autoattack import EOT_DRAWS
+from ..perturb.losses import RIVALS
 from .corruption import COPIES
-from .efforts import PLANS, RIVALS
+from .efforts import PLANS
 from .options import Options
 from .sampling import Chunk
 from .subject import Subject

@@ -49,7 +49,8 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         engines |= {name: bundle.open_engine(name, backend) for name in names}
     else:
         remote = RemoteEngine(url, bundle)
-        if remote.variant == REFERENCE or set(variants) - {remote.variant} or remote.runs_on.backend not in BACKENDS:
+        unfit = remote.variant == REFERENCE or bundle.paths_of(remote.variant)  # A server never takes a path.
+        if unfit or set(variants) - {remote.variant} or remote.runs_on.backend not in BACKENDS:
             raise InputError(f"{url} serves {remote.variant}: restart it with the --variant that is to be audited")
         bundle.check_probes(remote.variant, remote)
         engines[remote.variant], judge = remote, BACKENDS[remote.runs_on.backend]
@@ -114,7 +115,7 @@ def _with_twin(subject: Subject, make: Callable[[], Twin]) -> Subject:
     try:
         subject.twin = make()
     except UnsupportedError as error:
-        subject.without_twin = f"{error}; so it met only black-box and transfer attacks, which are weaker"
+        subject.lose_twin(error)
     return subject
 
 

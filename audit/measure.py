@@ -44,7 +44,7 @@ def measure(
         announce(subjects[0], "corruptions")
         parts.append(score_corrupted(subjects, chunk, options.terms.effort, options.seed, published))
     if options.attacked:
-        seed, batch = int(attack_seed.generate_state(1)[0]), twin_batch(InputShape.of(chunk.pixels[0]))
+        seed, batch = int(attack_seed.generate_state(1)[0]), twin_batch(chunk.shape)
         assaults = [Assault(subject, chunk.images, chunk.labels, options, seed, batch) for subject in subjects]
         attack_all(assaults, announce)
         parts.append([assault.finish() for assault in assaults])

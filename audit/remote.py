@@ -70,6 +70,9 @@ class RemoteEngine(Engine):
         body, headers = self._ask(
             f"{self._path}/infer", header + images.astype("<f4").tobytes(), {HEADER_LENGTH: str(len(header))}
         )
+        if not body:  # It withholds logits that are not finite, which count as wrong: find the images that have them.
+            singly = [self._run_batch(image[None], path) for image in images] if len(images) > 1 else None
+            return np.concatenate(singly) if singly else np.full((1, self.classes), np.nan, np.float32)
         with reading(self._url, "an `edgeproof serve`"):
             split = int(headers[HEADER_LENGTH])
             facts = json.loads(body[:split])["parameters"]
@@ -91,8 +94,8 @@ class RemoteEngine(Engine):
                 self._connection.close()
                 problem = describe(error)
                 continue
-            if response.status == 200:
-                return content, response.headers
+            if response.status in (200, 422):
+                return content if response.status == 200 else b"", response.headers
             hint = f" (set {API_KEY_VARIABLE})" * (response.status == 401)
             problem = f"it answered {response.status}{hint}: {content[:200].decode(errors='replace')}"
             if response.status != 503:

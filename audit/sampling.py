@@ -32,6 +32,7 @@ class Chunk:
     """Their positions in the audited split."""
     pixels: Pixels
     labels: Tensor
+    shape: InputShape
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -49,6 +50,7 @@ class Sampler:
 
     def __init__(self, split: Split, shape: InputShape, seen: Fingerprints, seed: int) -> None:
         self.taken = self.seen = self.repeated = 0
+        self._shape = shape
         self._stream = self._images(split, split.order(seed), shape, seen)
 
     def take(self, count: int) -> Chunk | None:
@@ -58,7 +60,7 @@ class Sampler:
             return None
         self.taken += len(rows)
         indices, pixels, labels = zip(*rows, strict=True)
-        return Chunk(np.array(indices, np.int64), np.concatenate(pixels), torch.tensor(labels))
+        return Chunk(np.array(indices, np.int64), np.concatenate(pixels), torch.tensor(labels), self._shape)
 
     def _images(
         self, split: Split, order: NDArray[np.int64], shape: InputShape, seen: Fingerprints

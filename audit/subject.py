@@ -38,7 +38,15 @@ class Subject:
     """Why it has no twin."""
     masked: bool = False
     """Whether a trial has already shown that its gradients cannot be relied on."""
+    suspect: bool = False
+    """Whether the images so far show a sign that its attack is failing."""
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def lose_twin(self, cause: Exception) -> None:
+        self.twin, self.without_twin = (
+            None,
+            f"{cause}; so it meets only black-box and transfer attacks, which are weaker",
+        )
 
     def draw_paths(self, count: int) -> Sequence[EulerPath | None]:
         return [self.paths.draw(self.rng) for _ in range(count)] if self.paths else [None]

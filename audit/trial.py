@@ -12,9 +12,7 @@ from .measure import chunk_size, twin_batch
 from .options import Options
 from .sampling import Chunk
 from .subject import originals
-
-_TRIAL_IMAGES = 32
-_ACCURACY_IMAGES = 64
+from .twin import UnsupportedError
 
 
 def try_out(
@@ -26,37 +24,47 @@ def try_out(
     remark: Remark,
 ) -> Options:
     """Leaves its doubts on the subjects, and returns the options with their terms settled."""
-    subjects, batch = list(dict.fromkeys(originals(lineup.subjects).values())), twin_batch(lineup.shape)
-    reference, trial = subjects[0], draw(min(_TRIAL_IMAGES, batch))
+    same, batch, (first, *later) = originals(lineup.subjects), twin_batch(lineup.shape), sizes
+    subjects = list(dict.fromkeys(same.values()))
+    reference, timed = subjects[0], draw(min(32, batch))
     if lineup.third_party:
-        some = draw(_ACCURACY_IMAGES)
-        check_preprocessing(reference.name, reference.score(some.images, some.labels), reference.engine.classes)
+        check_preprocessing(
+            reference.name, lambda n: reference.score((some := draw(n)).images, some.labels), reference.engine.classes
+        )
+    for subject in subjects:
+        try:
+            if subject.twin and options.attacked:
+                subject.twin.try_out(timed.images[:2], subject.draw_paths(1)[0])
+        except UnsupportedError as error:
+            subject.lose_twin(error)
     if lineup.input_step:
         options = options.with_terms(pixels="uint8")
     guide = next((subject for subject in subjects if subject.twin), None)
     if options.attacked and options.terms.eps is None and guide is None:
-        raise InputError(f"{reference.without_twin} and cannot choose a budget: give --eps to run them")
+        raise InputError(f"{reference.without_twin}: give --eps to run them")
 
-    first, *later = sizes
     more = (
         f" If they do not settle it, the sample grows to at most {later[-1]:,}."
         if later and lineup.subjects[1:]
         else ""
     )
-    remark(f"Auditing {first:,} images will take {in_words(first * seconds_an_image(subjects, trial, options))}.{more}")
+    remark(f"Auditing {first:,} images will take {in_words(first * seconds_an_image(subjects, timed, options))}.{more}")
     if not options.attacked:
         return options
 
+    trial = draw(min(32, max(8, first // 10)))
     for subject in subjects:
-        doubts = list(about_the_twin(subject, trial))
+        doubts = list(about_the_twin(subject, trial, batch))
         subject.masked = bool(doubts)
-        subject.doubts += doubts
         if subject.twin is None:
             remark(f"{subject.without_twin}.")
-            subject.doubts.append(subject.without_twin)
+            doubts.append(subject.without_twin)
+        for each in (each for each, original in same.items() if original is subject):
+            each.doubts += doubts
     if guide and options.terms.eps is None:
         progress("choosing eps", 0, 1)
-        options = options.with_terms(eps=halving_eps(guide, draw(chunk_size(lineup.shape) // 2), options.threat, batch))
+        some = draw(max(len(trial), chunk_size(lineup.shape) // 2))
+        options = options.with_terms(eps=halving_eps(guide, some, options.threat, batch, least=lineup.input_step or 0))
         progress("choosing eps", 1, 1)
     if (step := lineup.input_step) and INPUT_STEP * 0.99 <= options.threat.radius < 0.99 * step:
         reference.doubts.append(f"eps is below {255 * step:.3g}/255, the step of the model's integer input")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..perturb import arc, fgsm, margin, paper_pgd
-from ..perturb.attacks import IterativeAttack
+from ..perturb.attacks import IterativeAttack, climb
 from ..perturb.autoattack import gradient_parts
 from ..perturb.losses import log_odds_of_error, loss_gradient, rivals
-from .efforts import RIVALS, Round
+from .efforts import Round
 from .subject import Scores
 from .worst import Worst
 
@@ -64,8 +64,31 @@ class WhiteBox:
 
     def targeted(self, name: str, attack: IterativeAttack, rounds: Sequence[Round]) -> None:
         rows = self._worst.standing()
-        targets = rivals(self._logits[rows], self._worst.labels[rows], RIVALS)
+        targets = rivals(self._logits[rows], self._worst.labels[rows])
         self._pursue(name, attack, rounds, rows.repeat(targets.shape[1]), targets.T.flatten())
+
+    def ties(self) -> None:
+        """On a saturated output, a tie with an earlier class is as good as a win. No other loss aims for one."""
+        assert self._subject.twin is not None
+        low, high = self._subject.twin.rails
+        for rail, loss in ((None if low is None else -low, _sinking), (high, _earlier_rising)):
+            rows = self._worst.standing()
+            rows = rows[self._worst.labels[rows] > 0]
+            for part in rows.split(self._batch) if rail is not None and len(rows) else ():
+                start = loss(self._logits[part], self._worst.labels[part])
+                covered = self._climb(part, loss, 5) - start
+                near = (3 * covered >= (rail or 0) - start) & torch.from_numpy(self._worst.unbroken)[part]
+                if near.any():
+                    self._climb(part[near], loss, 50)
+
+    def _climb(self, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor], steps: int) -> Tensor:
+        (images, labels), shares = self._on_device(rows), torch.linspace(1, 1 / steps, steps).tolist()
+        examples = climb(
+            self._model, images, lambda logits: loss(logits, labels), self._threat, shares, draws=self._subject.draws(2)
+        )
+        self._worst.offer("ties", rows, examples)
+        with torch.no_grad():
+            return loss(self._model(examples), labels).cpu()
 
     def _pursue(
         self, name: str, attack: IterativeAttack, rounds: Sequence[Round], rows: Tensor, targets: Tensor | None
@@ -112,3 +135,12 @@ class WhiteBox:
     def _on_device(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         device = self._subject.device
         return self._worst.images[rows].to(device), self._worst.labels[rows].to(device)
+
+
+def _sinking(logits: Tensor, labels: Tensor) -> Tensor:
+    return -logits.gather(1, labels[:, None])[:, 0]
+
+
+def _earlier_rising(logits: Tensor, labels: Tensor) -> Tensor:
+    later = torch.arange(logits.shape[1], device=logits.device) >= labels[:, None]
+    return logits.masked_fill(later, -torch.inf).logsumexp(dim=1)

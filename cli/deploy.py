@@ -115,7 +115,9 @@ def triton(
     bundle: BundlePath,
     out: Annotated[Path, Option(help="The model repository to add it to.")],
     name: Name = None,
-    variant: Annotated[str | None, Option(metavar="NAME", help="By default, fp32.")] = None,
+    variant: Annotated[
+        str | None, Option(metavar="NAME", help="By default fp32, unless it has failed an audit.")
+    ] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:

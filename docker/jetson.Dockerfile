@@ -9,6 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=type=bind,target=/source,rw \
     python3 -m venv --system-site-packages /opt/edgeproof \
+    && /opt/edgeproof/bin/pip install --no-cache-dir --upgrade "pip>=23" \
     && /opt/edgeproof/bin/pip install --no-cache-dir /source "cuda-bindings>=12.8,<13"
 
 # The video group opens the GPU on Jetson. Built engines are kept in /cache, which is worth a volume.

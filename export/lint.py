@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from ..audit.twin.nodes import opset_of
+
 _FUSED = ("QLinear", "QGemm", "DynamicQuantize", "ConvInteger", "MatMulInteger")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _TOO_NEW = {"GroupNormalization": 21, "Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23, "Swish": 24}
@@ -15,7 +17,6 @@ _TOO_NEW = {"GroupNormalization": 21, "Attention": 23, "RMSNormalization": 23, "
 def lint_for_tensorrt(model: onnx.ModelProto) -> list[str]:
     """Each problem, with the node that has it."""
     graph, readers = model.graph, defaultdict(list)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -26,7 +27,7 @@ def lint_for_tensorrt(model: onnx.ModelProto) -> list[str]:
 
     problems = []
     for node in graph.node:
-        found = list(_operator_problems(node, opset))
+        found = list(_operator_problems(node, opset_of(model)))
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             is_weight = node.input[0] in constants or node.input[0] in quantized_weights
             found += _grid_problems(node, constants, is_weight, readers[node.output[0]])

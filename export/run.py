@@ -16,7 +16,7 @@ from ..datasets import load_dataset
 from ..runtime.atomic import write_folder
 from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, sha256
 from ..runtime.engines import CpuEngine
-from ..runtime.errors import InputError
+from ..runtime.errors import EdgeproofError, InputError, describe
 from ..runtime.images import Batch, to_batch
 from ..runtime.manifest import REFERENCE, Manifest, Precision, Provenance, Target, Variant
 from ..runtime.probes import probe_images
@@ -130,8 +130,13 @@ def _build(source: Source, plan: Plan, images: Batch) -> tuple[bytes, Variant, f
     if plan.target == "tensorrt" and (problems := lint_for_tensorrt(proto)):
         raise ExportError(f"TensorRT cannot run {plan.name}: {problems[0]} (--target cpu leaves it out)")
     content = proto.SerializeToString()
-    onnx.checker.check_model(content, full_check=True)
-    engine, error = CpuEngine(content), None
+    try:
+        onnx.checker.check_model(content, full_check=True)
+        engine, error = CpuEngine(content), None
+    except EdgeproofError:
+        raise
+    except Exception as cause:  # Neither library's errors share a base class of their own.
+        raise ExportError(f"the {plan.name} graph does not load: {describe(cause)}") from cause
     if plan.precision == "fp32":
         error = source.check(plan.name, engine, images[:_PARITY_IMAGES], takes_path=path is not None)
     logits = engine.run(probe_images(source.shape), path)

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import softmax
 
 from ..audit.doubts import check_preprocessing
 from ..audit.files import FileEngine, Interface, OnnxFile, Preprocessing, class_names
 from ..audit.files.classes import Classes
-from ..datasets import Dataset, Fingerprints
+from ..datasets import Dataset, Fingerprints, Split
 from ..runtime.bundle import sha256
 from ..runtime.engines import CpuEngine, Engine
 from ..runtime.errors import InputError
@@ -17,6 +18,7 @@ from ..runtime.images import Batch, to_batch
 from ..runtime.manifest import EulerPath, Paths, draw_path
 from ..runtime.probes import logit_error, probe_images
 from ..runtime.schema import DataUse, InputShape
+from ..runtime.verdict import is_right
 from ..train import load_checkpoint
 from ..train.models import Apode
 from .adopt import adopt
@@ -25,8 +27,6 @@ from .graph import Graph
 from .lint import lint_for_tensorrt
 from .parity import TOLERANCE, ExportError, check_parity
 from .variants import model_graph
-
-_ACCURACY_IMAGES = 64
 
 
 class Source(ABC):
@@ -81,13 +81,14 @@ class FileSource(Source):
                 f"or compare the two with `edgeproof audit --reference`{as_it_is}"
             )
         interface = Interface.of(file, given, dataset.train if dataset else None)
+        if interface.dtype == np.float64:
+            raise InputError(f"{path} computes in float64: convert it to FP32 first")
         self._original = FileEngine(file, interface)
         self.name, self.sha256, self.fingerprints = "onnx", sha256(file.content), Fingerprints()
         self.shape, self.classes = interface.shape, class_names(self._original.classes, classes, dataset)
         if dataset and set(dataset.classes) == set(self.classes):  # Otherwise its labels may mean nothing.
-            some = dataset.relabelled(calibration_split(dataset)[:_ACCURACY_IMAGES], self.classes)
-            answers = self._original.run(to_batch(some.pixels(self.shape))).argmax(axis=1)
-            check_preprocessing(path.name, (answers == some.labels).astype(np.float64), len(self.classes))
+            labelled = dataset.relabelled(calibration_split(dataset), self.classes)
+            check_preprocessing(path.name, lambda count: self._score(labelled[:count]), len(self.classes))
 
         self._graph, self._lost_softmax = adopt(file, interface, len(self.classes), batch=None)
         if not self._takes_any_batch():
@@ -107,6 +108,9 @@ class FileSource(Source):
                 f"the {name} graph differs from the original by {error:.2g}, and the limit is {TOLERANCE:g}"
             )
         return error
+
+    def _score(self, split: Split) -> NDArray[np.float64]:
+        return is_right(self._original.run(to_batch(split.pixels(self.shape))), split.labels)
 
     def _takes_any_batch(self) -> bool:
         try:

@@ -8,8 +8,6 @@ from torch import Tensor
 from .losses import Model, margin, rivals
 from .threat import Threat
 
-_RIVALS = 9
-
 
 def arc(
     members: Sequence[tuple[float, Model]], images: Tensor, labels: Tensor, threat: Threat, *, rounds: int = 20
@@ -47,7 +45,7 @@ def _nearest_boundary(model: Model, points: Tensor, labels: Tensor) -> tuple[Ten
     normal, nearest = torch.zeros_like(points), torch.full_like(_total(points.detach()), torch.inf)
     with torch.enable_grad():
         logits = model(points)
-        for targets in rivals(logits.detach(), labels, _RIVALS).T if logits.requires_grad else ():
+        for targets in rivals(logits.detach(), labels).T if logits.requires_grad else ():
             lead = margin(logits, labels, targets)
             (gradient,) = torch.autograd.grad(lead.sum(), points, retain_graph=True)
             distance = lead.detach().view(-1, 1, 1, 1) / _total(gradient.abs())

@@ -1,12 +1,13 @@
 """Gradient attacks. `draws` averages a random classifier's gradient over that many calls."""
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from .losses import Model, log_odds_of_error, loss_gradient, margin
+from .losses import Loss, Model, log_odds_of_error, loss_gradient, margin
 from .search import Found, Search
 from .threat import Threat
 
@@ -35,10 +36,17 @@ def fgsm(model: Model, images: Tensor, labels: Tensor, threat: Threat, *, draws:
 
 def paper_pgd(model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """The weak attack of the papers' tables: 10 steps of eps/5 on the margin, with no random start and no EOT."""
+    return climb(model, images, lambda logits: -margin(logits, labels), threat, [0.2] * 10)
+
+
+def climb(
+    model: Model, images: Tensor, loss: Loss, threat: Threat, steps: Sequence[float], *, draws: int = 1
+) -> Tensor:
+    """Steps up any loss from the clean images, each a given share of eps."""
     points = images
-    for _ in range(10):
-        gradient, _ = loss_gradient(model, points, lambda logits: -margin(logits, labels))
-        points = threat.project(points + threat.radius / 5 * threat.direction(gradient), images)
+    for share in steps:
+        gradient, _ = loss_gradient(model, points, loss, draws=draws)
+        points = threat.project(points + share * threat.radius * threat.direction(gradient), images)
     return threat.snap(points, images)
 
 

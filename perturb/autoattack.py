@@ -16,7 +16,7 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor
 from torch.nn import functional
 
-from .losses import Model
+from .losses import RIVALS, Model
 from .threat import Threat, on_grid
 
 EOT_DRAWS = 20
@@ -33,7 +33,7 @@ def gradient_parts(
     The DLR loss needs three classes, and its targeted form four. With fewer, those parts are left out.
     """
     options: dict[str, Any] = {"eps": threat.radius, "norm": _NORMS[threat.norm], "n_iter": 100, "seed": seed}
-    model, targets = _as_served(model, threat), min(9, classes - 1)
+    model, targets = _as_served(model, threat), min(RIVALS, classes - 1)
     attacks: list[Any]
     if random:
         losses = ["ce", "dlr"] if classes >= 3 else ["ce"]
@@ -77,8 +77,10 @@ def square(model: Model, images: Tensor, labels: Tensor, threat: Threat, *, quer
 
 
 def _as_served(model: Model, threat: Threat) -> Model:
-    """The library does not know of the grid, so the model rounds for it, with a straight-through gradient."""
-    return (lambda x: model(on_grid(x).detach() + (x - x.detach()))) if threat.uint8 else model
+    """The library does not know of the grid, so the model rounds for it. In L2 that would erase small changes."""
+    return (
+        (lambda x: model(on_grid(x).detach() + (x - x.detach()))) if threat.uint8 and threat.norm == "linf" else model
+    )
 
 
 @contextmanager

@@ -10,6 +10,9 @@ Model = Callable[[Tensor], Tensor]
 """From [0, 1] images to logits. A random classifier draws its own randomness on each call."""
 Loss = Callable[[Tensor], Tensor]
 
+RIVALS = 9
+"""How many wrong classes an attack aims at, as in AutoAttack."""
+
 
 def margin(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
     """How far the true class leads the target, or the best other class."""
@@ -22,9 +25,9 @@ def log_odds_of_error(logits: Tensor, labels: Tensor) -> Tensor:
     return _others(logits, labels).logsumexp(dim=1) - _pick(logits, labels)
 
 
-def rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
-    """For each image, up to `count` wrong classes, the likeliest first."""
-    return _others(logits.nan_to_num(), labels).topk(min(count, logits.shape[1] - 1)).indices
+def rivals(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each image, up to `RIVALS` wrong classes, the likeliest first."""
+    return _others(logits.nan_to_num(), labels).topk(min(RIVALS, logits.shape[1] - 1)).indices
 
 
 def loss_gradient(model: Model, images: Tensor, loss: Loss, *, draws: int = 1) -> tuple[Tensor, list[Tensor]]:

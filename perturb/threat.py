@@ -44,14 +44,16 @@ class Threat:
             return points
         if self.norm == "linf":
             return on_grid(points)
-        # Rounding can lengthen a change, so bisect for the largest share of it that still fits once rounded.
-        change = points - images
-        fits, step = torch.zeros_like(_length(change)), 1.0
-        for _ in range(12):
-            share = (fits + step).clamp(max=1)
-            inside = _length(on_grid(images + share * change) - images) <= self.radius + 1e-6
-            fits, step = torch.where(inside, share, fits), step / 2
-        return on_grid(images + fits * change)
+        # Plain rounding would erase a change that is spread thinly, or else lengthen it. So round towards the image,
+        # and spend the length that this frees on the pixels where a further level follows the change best.
+        change = (points - images).flatten(1).double() * _LEVELS
+        levels = (change.abs() + 1e-4).floor()
+        allowed = (change.square().sum(1) * (1 + 1e-5) + 0.01).clamp(max=(self.radius * _LEVELS) ** 2 + 1e-4)
+        cost, fractional = 2 * levels + 1, change.abs() - levels > 1e-4
+        order = (fractional * change.abs() / cost).argsort(dim=1, descending=True)
+        affordable = cost.gather(1, order).cumsum(dim=1) <= (allowed - levels.square().sum(1))[:, None]
+        levels += fractional & torch.zeros_like(affordable).scatter(1, order, affordable)
+        return on_grid(images + (change.sign() * levels / _LEVELS).float().view(images.shape))
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The steepest step of length one."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .engines import Backend, Engine
-from .errors import InputError, check_downloaded, reading
+from .errors import EdgeproofError, InputError, RequirementError, check_downloaded, describe, reading
 from .manifest import Manifest, Paths, Variant
 from .probes import TOLERANCE, logit_error, probe_images
 from .schema import parse_versioned
@@ -75,15 +75,26 @@ class Bundle:
         """Load a variant, and make sure that this engine gives the answers recorded at export."""
         if not (backend.simulates or backend.deploys(self.variant(name))):
             raise InputError(f"{name} is made for {self.variant(name).target}, and cannot run on {backend.name}")
-        with reading(self.graph_file(name), "the model that the manifest describes"):
+        try:
             engine = backend(self.read_graph(name), threads=threads)
             self.check_probes(name, engine)
+        except EdgeproofError:
+            raise
+        except Exception as error:  # The file matched its hash, so the fault may as well be the machine's.
+            raise RequirementError(
+                f"the {backend.name} backend cannot run {self.graph_file(name)}, or that is not the model that the "
+                f"manifest describes: {describe(error)}"
+            ) from error
         return engine
 
     def check_probes(self, name: str, engine: Engine) -> None:
-        variant, paths = self.variant(name), self.paths_of(name)
-        logits = engine.run(probe_images(self.manifest.input), np.array(paths.masks[0], np.int64) if paths else None)
-        if (error := logit_error(logits, variant.probe_logits)) > TOLERANCE[variant.precision]:
+        """At every batch size, for an engine that sets each one up apart."""
+        variant, paths, probes = self.variant(name), self.paths_of(name), probe_images(self.manifest.input)
+        path = np.array(paths.masks[0], np.int64) if paths else None
+        sizes = [2**power for power in range(engine.max_batch.bit_length())] if engine.few_sizes else [len(probes)]
+        picks = (np.arange(size) % len(probes) for size in sizes)
+        error = max(logit_error(engine.run(probes[rows], path), np.array(variant.probe_logits)[rows]) for rows in picks)
+        if error > TOLERANCE[variant.precision]:
             raise InputError(
                 f"{self.graph_file(name)} gives wrong answers on the {engine.runs_on.backend} backend: "
                 f"its probe logits are {error:.1%} off those recorded at export"

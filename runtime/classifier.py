@@ -38,7 +38,10 @@ class Classifier:
         """One row for each image. Takes what `predict` takes."""
         path = self._draw_path()
         rows = [self.engine.run(batch, path) for batch in batches(images, self.input, self.engine.max_batch)]
-        return self.finite(np.concatenate(rows) if rows else np.empty((0, len(self.classes)), np.float32))
+        logits = np.concatenate(rows) if rows else np.empty((0, len(self.classes)), np.float32)
+        if not np.isfinite(logits).all():
+            raise InputError(f"{self.variant} overflowed on these images: its logits are not finite")
+        return logits
 
     def predict(self, images: Images) -> list[Prediction]:
         """Classify an NHWC array (uint8, or float in [0, 1]), a file, a Pillow image, or a list of images."""
@@ -47,11 +50,6 @@ class Classifier:
     def run(self, batch: Batch) -> Logits:
         """For input that is already in the graph's form. Checks nothing."""
         return self.engine.run(batch, self._draw_path())
-
-    def finite(self, logits: Logits) -> Logits:
-        if not np.isfinite(logits).all():
-            raise InputError(f"{self.variant} overflowed on these images: its logits are not finite")
-        return logits
 
     def interpret(self, logits: Logits) -> list[Prediction]:
         probabilities = np.exp(logits - logits.max(axis=1, keepdims=True))

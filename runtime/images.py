@@ -56,12 +56,13 @@ def read_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
     with reading(name, "an image"), Image.open(file, formats=_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise InputError(f"{name} is {image.width}x{image.height}: the limit is {MAX_PIXELS:,} pixels")
+        ImageOps.exif_transpose(image, in_place=True)  # A photo is large, so it is copied only where it must be.
         return _plain(image)
 
 
 def fit(image: Image.Image, shape: InputShape) -> Pixels:
     """Convert, scale and centre-crop one image. Returns HWC."""
-    converted = image.convert("L" if shape.channels == 1 else "RGB")
+    converted = _in_mode(image, "L" if shape.channels == 1 else "RGB")
     size = np.array([shape.width, shape.height])
     if shape.resize is None or converted.size == tuple(size):
         return np.asarray(ImageOps.fit(converted, (shape.width, shape.height), _BILINEAR)).reshape(shape.hwc)
@@ -129,7 +130,7 @@ def _prepare_one(image: OneImage, shape: InputShape) -> Batch:
     if isinstance(image, (str, os.PathLike)):
         return to_batch(fit(read_image(Path(image)), shape)[None])
     if isinstance(image, Image.Image):
-        return to_batch(fit(_plain(image), shape)[None])
+        return to_batch(fit(_plain(ImageOps.exif_transpose(image) or image), shape)[None])
     stack = _as_stack(np.asarray(image), shape)
     if len(stack) != 1:
         raise InputError(f"each item of a list must be one image, not an array of shape {np.shape(image)}")
@@ -161,9 +162,15 @@ def _as_stack(array: NDArray[Any], shape: InputShape) -> NDArray[Any]:
 
 
 def _plain(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips these modes at 255 where they need scaling.
-        full_scale = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(as_pixels(np.asarray(image)[None, :, :, None] / full_scale)[0, :, :, 0])
-    return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+        values = np.array(image, np.float32)
+        values /= 1 if image.mode == "F" else 65535
+        check_array(values[None, :, :, None])
+        values *= 255
+        image = Image.fromarray(np.rint(values, out=values).astype(np.uint8))
+    return _in_mode(image, "L" if image.mode in ("1", "L", "LA") else "RGB")
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)

@@ -36,6 +36,20 @@ class AuditRecord(Record):
         thorough = self.terms.effort != "quick" and {"clean", "adversarial"} <= set(self.terms.checks)
         return self.verdict == "pass" and thorough
 
+    def outranks(self, passed: "AuditRecord") -> bool:
+        """Whether this is a FAIL that shows the pass to be wrong, whatever the effort behind either."""
+        ours, theirs = self.terms, passed.terms
+        inside = (
+            ours.norm == theirs.norm
+            and (ours.eps or 0) <= (theirs.eps or 0)
+            and ours.pixels in (theirs.pixels, "uint8")
+        )
+        contradicts = ours == theirs or any(
+            drop.lower > theirs.max_drop and check in theirs.checks and (check != "adversarial" or inside)
+            for check, drop in self.drops.items()
+        )
+        return self.verdict == "fail" and self.variant == passed.variant and contradicts
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -68,8 +82,7 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
     """The fastest variant with a qualifying pass on this engine, else the safe default."""
     records = read_records(bundle)
     local = [record for record in records if record.engine == engine]
-    failed = {(record.variant, record.terms) for record in local if record.verdict == "fail"}
-    passed = [record for record in local if record.qualifies and (record.variant, record.terms) not in failed]
+    passed = [record for record in local if record.qualifies and not any(other.outranks(record) for other in local)]
     if passed:
         best = min(passed, key=lambda record: record.latency_ms)
         terms = best.terms

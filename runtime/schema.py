@@ -1,9 +1,8 @@
 """Types shared by the files that edgeproof writes: checkpoints, manifests and audit records."""
 
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from .errors import InputError
@@ -27,11 +26,6 @@ class InputShape(Record):
     width: int = Field(ge=1, le=MAX_SIDE)
     resize: int | None = Field(default=None, ge=1, le=MAX_SIDE)
     """If set, other images are scaled until their shorter side has this length, and then cropped."""
-
-    @classmethod
-    def of(cls, image: NDArray[Any]) -> "InputShape":
-        """The shape of one HWC image."""
-        return cls.model_validate(dict(zip(("height", "width", "channels"), image.shape, strict=True)))
 
     @property
     def chw(self) -> tuple[int, int, int]:

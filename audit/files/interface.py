@@ -185,8 +185,9 @@ def _own_grid(graph: onnx.GraphProto, name: str) -> tuple[float, float] | None:
 def _output(file: OnnxFile) -> str:
     """The only output that can hold class scores, or else the one named for them."""
     outputs = [v.name for v in file.model.graph.output if v.type.tensor_type.elem_type in (*_FLOATS, *_INTEGERS[:4])]
-    named = [name for word in ("logit", "prob", "softmax") for name in outputs if word in name.lower()]
-    if len(outputs) != 1 and not named:
-        found = ", ".join(value.name for value in file.model.graph.output)
-        raise InputError(f"{file.path} must have one output of class scores, or one named logits, and has: {found}")
-    return (named or outputs)[0]
+    outputs = [name for name in outputs if "aux" not in name.lower()] or outputs  # A head that only training uses.
+    for word in ("", "logit", "prob", "softmax"):
+        if len(named := [name for name in outputs if word in name.lower()]) == 1:
+            return named[0]
+    found = ", ".join(value.name for value in file.model.graph.output)
+    raise InputError(f"{file.path} must have one output of class scores, or just one named logits, and has: {found}")

@@ -8,6 +8,7 @@ from onnx import TensorProto, external_data_helper, inliner
 
 from ...runtime.errors import InputError, check_downloaded, reading
 from ...runtime.manifest import Precision
+from ..twin.nodes import opset_of
 
 MAX_BYTES = 2**31 - 1
 """Protobuf's limit for one message, which a model with its weights has to be."""
@@ -46,7 +47,7 @@ class OnnxFile:
 
     @property
     def opset(self) -> int:
-        return max((entry.version for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+        return opset_of(self.model)
 
     @property
     def precision(self) -> Precision:

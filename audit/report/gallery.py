@@ -44,7 +44,7 @@ def lost_images(result: AuditResult, journal: Journal, classes: Sequence[str]) -
             for column, own in enumerate(galleries, start=1):
                 lost = (scores[:, 0] - scores[:, column] > 0.5) & (answers[:, column] != labels)
                 own[check].count += int(lost.sum())
-                for row in np.flatnonzero(lost).tolist()[: _SHOWN - len(own[check].shown)]:
+                for row in map(int, np.flatnonzero(lost)[: _SHOWN - len(own[check].shown)]):
                     picture = _data_uri(images[row] if check == "clean" else images[row, column])
                     own[check].shown.append(
                         Lost(indices[row], picture, classes[labels[row]], classes[answers[row, column]])

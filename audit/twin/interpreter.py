@@ -1,7 +1,7 @@
 """Run an ONNX graph in torch, node by node."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import onnx
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError, describe
-from .nodes import Node, read_nodes
+from .nodes import Node, opset_of, read_nodes
 from .operators import OPERATORS, Operator
 from .operators.arguments import constant
 from .operators.quantized import round_trip
@@ -27,10 +27,9 @@ class Program:
 
     def __init__(self, model: onnx.ModelProto, output: str, name: str, device: torch.device) -> None:
         self._name, self._device = name, device
-        opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
         nodes = _needed_for(output, read_nodes(model.graph))
         read = {output, *(value for node in nodes for value in node.inputs)}
-        nodes = [_with_context(node, opset) for node in nodes]
+        nodes = [_with_context(node, opset_of(model)) for node in nodes]
         if unsupported := sorted({problem for node in nodes if (problem := _unsupported(node, read))}):
             raise UnsupportedError(f"cannot take gradients through {name}: it uses {', '.join(unsupported)}")
         try:
@@ -47,6 +46,7 @@ class Program:
             else:
                 steps.append(node)
         self.output, self.scores = output, scores_behind(output, producers, self._constants)
+        self.rounds = any(node.op in ("Ceil", "Floor", "Round", "Sign") for node in steps)
         self._plans = {wanted: _needed_for(wanted, steps) for wanted in (self.output, self.scores)}
         read = {output, *(value for plan in self._plans.values() for node in plan for value in node.inputs)}
         self._constants = {key: self._placed(value) for key, value in self._constants.items() if key in read}
@@ -61,6 +61,21 @@ class Program:
                 if last_reader[value] is node:
                     values.pop(value, None)
         return values[wanted]
+
+    def tail(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The scores for these inputs, and what the rest of the graph would make of other scores of that shape."""
+        values, plan = self._constants | inputs, self._plans[self.output]
+        for node in plan:
+            self._apply(node, values)
+        rest = [node for node in plan if node not in self._plans[self.scores]]
+
+        def finish(scores: Tensor) -> Tensor:
+            changed = values | {self.scores: scores}
+            for node in rest:
+                self._apply(node, changed)
+            return changed[self.output]
+
+        return values[self.scores], finish
 
     def _undoes(self, node: Node, source: Node) -> bool:
         """Whether `node` dequantizes what `source` quantized, with the same single scale and zero point."""
@@ -80,7 +95,7 @@ class Program:
             inputs = [None if x is None else self._placed(x) for x in inputs]
         try:
             result = _FUNCTIONS[node.op](*inputs, **node.attributes)
-        except (NotImplementedError, KeyError, TypeError) as error:
+        except (RuntimeError, LookupError, TypeError) as error:
             raise UnsupportedError(
                 f"cannot take gradients through {self._name}: it uses a form of {node.op} ({describe(error)})"
             ) from error

@@ -27,6 +27,10 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
+
 def read_nodes(graph: onnx.GraphProto) -> Iterator[Node]:
     for proto in graph.node:
         domain = "" if proto.domain == "ai.onnx" else proto.domain

@@ -1,12 +1,14 @@
 """Ways round flat spots in a graph: leave out its tail, and let the rest leak gradient."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from .nodes import Node
 
 _LEAK = 0.01
+_FAR = 1e6
 _SATURATING = {
     "Clip",
     "Erf",
@@ -39,6 +41,30 @@ def scores_behind(output: str, producers: Mapping[str, Node], constants: Mapping
             break
         output = node.inputs[0]
     return output
+
+
+def find_rails(scores: Tensor, finish: Callable[[Tensor], Tensor], classes: int) -> tuple[float | None, float | None]:
+    """The scores below which, and above which, the tail gives every class the same output. None where it never does.
+
+    Leaving out the tail hides these ties from an attack, and argmax settles a tie for the earlier class.
+    """
+
+    def rail(sign: int) -> float | None:
+        def tied(level: float) -> bool:
+            rows = torch.full((scores.numel() // classes, classes), sign * level, device=scores.device)
+            rows[:, 1] += sign * _FAR
+            first, second = finish(rows.view(scores.shape)).flatten()[:2]
+            return bool(first == second)
+
+        inside, outside = -_FAR, _FAR
+        if not tied(outside):
+            return None
+        for _ in range(40):
+            middle = (inside + outside) / 2
+            inside, outside = (inside, middle) if tied(middle) else (middle, outside)
+        return sign * outside
+
+    return rail(-1), rail(1)
 
 
 def leaking(node: Node, inputs: list[Tensor | None], value: Tensor) -> Tensor:

@@ -1,13 +1,17 @@
 """A graph as a differentiable classifier."""
 
+from functools import partial
+
 import onnx
 import torch
 from torch import Tensor
 
+from ...perturb.losses import loss_gradient
 from ...runtime.engines import Logits
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, describe
 from ...runtime.manifest import EulerPath
-from .interpreter import Program
+from .interpreter import Program, UnsupportedError
+from .relax import find_rails
 
 
 class Twin:
@@ -27,12 +31,27 @@ class Twin:
 
         It runs on CUDA when there is one, unless `device` says otherwise.
         """
-        self._batch, self._alone = batch, alone
+        self._name, self._batch, self._alone = name, batch, alone
         model = onnx.load_model_from_string(model) if isinstance(model, bytes) else model
         if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
             raise InputError(f"{name} keeps its weights in another file, which its hash does not cover")
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._program = Program(model, output, name, self.device)
+        self.rounds = self._program.rounds
+        """Whether it rounds values other than through a quantizing operator."""
+        self.rails: tuple[float | None, float | None] = None, None
+        """The scores past which its output saturates, once `try_out` has found them."""
+
+    def try_out(self, images: Tensor, path: EulerPath | None = None) -> None:
+        """Raises `UnsupportedError` for a form of an operator that shows only when it is run."""
+        images = images.to(self.device)
+        try:
+            _, (logits,) = loss_gradient(partial(self, path=path), images, torch.sum)
+        except RuntimeError as error:
+            raise UnsupportedError(f"cannot take gradients through {self._name}: {describe(error)}") from error
+        with torch.no_grad():
+            group = images[:1].expand(self._batch or 1, -1, -1, -1)
+            self.rails = find_rails(*self._program.tail(self._inputs(group, path)), logits.shape[1])
 
     def __call__(self, images: Tensor, path: EulerPath | None = None, *, relaxed: bool = False) -> Tensor:
         """Class scores from before any final softmax. `relaxed` lets flat parts of the graph leak gradient."""

@@ -1,7 +1,6 @@
 """Backends by name. One that was asked for runs or raises: none stands in for another."""
 
 import os
-from contextlib import suppress
 
 from ..errors import RequirementError
 from .base import Backend, Engine, EngineIdentity, Logits
@@ -28,11 +27,14 @@ def find_backend(name: str | None) -> type[Backend]:
     """The backend of that name, or of `$EDGEPROOF_BACKEND`, or else the fastest that this machine has."""
     name = name or os.environ.get("EDGEPROOF_BACKEND")
     if not name:
+        causes = []
         for backend in BACKENDS.values():
-            with suppress(RequirementError):
+            try:
                 backend.identity()
                 return backend
-        name = CpuEngine.name
+            except RequirementError as error:
+                causes.append(f"{backend.name}: {error}")
+        raise RequirementError(f"no backend can run here. {'. '.join(reversed(causes))}")
     if name not in BACKENDS:
         raise RequirementError(f"there is no backend {name!r}; choose from: {', '.join(BACKENDS)}")
     try:

@@ -1,6 +1,8 @@
 """The `cuda` backend: ONNX Runtime's CUDA provider, with inputs and outputs bound to buffers on the GPU."""
 
+import sys
 import threading
+from contextlib import redirect_stdout
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,7 +24,8 @@ class CudaEngine(CpuEngine):
     def __init__(self, model: bytes, *, threads: int | None = None) -> None:
         self.identity()
         if preload := getattr(import_onnxruntime(), "preload_dlls", None):  # Finds CUDA and cuDNN in pip's packages.
-            preload()
+            with redirect_stdout(sys.stderr):
+                preload()
         super().__init__(model, threads=threads)
         if self._session.get_providers()[0] != self.provider[0]:
             raise RequirementError("ONNX Runtime could not start its CUDA provider: check its CUDA and cuDNN libraries")

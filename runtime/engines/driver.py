@@ -85,6 +85,10 @@ class Stream:
     def download(self, host: NDArray[Any], device: int) -> None:
         call("cuMemcpyDtoHAsync", host.ctypes.data, device, host.nbytes, self.handle)
 
+    def spoil(self, device: int, size: int) -> None:
+        """Fill a buffer with NaNs."""
+        call("cuMemsetD8Async", device, 0xFF, size, self.handle)
+
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ..engines import Logits
+from ..errors import describe
 from ..images import Batch
 from .metrics import Metrics
 
@@ -16,8 +17,8 @@ Answer = tuple[Logits, float]
 """A request's logits, and the seconds that the engine took over the batch that held it."""
 
 
-class BusyError(Exception):
-    """The server has no room for a request now."""
+class UnavailableError(Exception):
+    """The server has no room for a request now, or its engine failed."""
 
 
 class Batcher:
@@ -35,7 +36,7 @@ class Batcher:
 
     async def submit(self, images: Batch) -> Answer:
         if self._queued + len(images) > self.max_queue:
-            raise BusyError("the queue is full")
+            raise UnavailableError("the queue is full")
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._waiting.append((images, answer))
         self._queued += len(images)
@@ -54,16 +55,16 @@ class Batcher:
             await self._answer(jobs)
 
     async def _answer(self, jobs: list[tuple[Batch, "asyncio.Future[Answer]"]]) -> None:
-        parts = [images for images, _ in jobs]
+        batch = np.concatenate([images for images, _ in jobs])
         try:
-            logits, seconds = await asyncio.wrap_future(self._thread.submit(self._timed, np.concatenate(parts)))
+            logits, seconds = await asyncio.wrap_future(self._thread.submit(self._timed, batch))
         except Exception as error:
             self.healthy = False
             for _, answer in jobs:
                 if not answer.done():
-                    answer.set_exception(error)
+                    answer.set_exception(UnavailableError(f"the engine failed: {describe(error)}"))
             return
-        self.healthy = True
+        self.healthy = self.healthy or len(batch) > 0
         self._metrics.batch_images.observe(len(logits))
         self._metrics.engine_seconds.observe(seconds)
         start = 0

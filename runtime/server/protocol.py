@@ -43,7 +43,7 @@ class _Output(_Message):
 
 
 class _Input(_Output):
-    shape: Items[int]
+    shape: Items[Annotated[int, Field(ge=0, le=2**32)]]
     datatype: str
     data: Items[float] | Items[Items[Items[Items[float]]]] | None = Field(None, union_mode="left_to_right")
 
@@ -104,7 +104,7 @@ def format_response(
 
 
 def _images(tensor: _Input, tail: memoryview, shape: InputShape) -> Batch:
-    if tensor.datatype != "FP32" or tuple(tensor.shape[1:]) != shape.chw or tensor.shape[0] < 0:
+    if tensor.datatype != "FP32" or tuple(tensor.shape[1:]) != shape.chw:
         raise InputError(f"images must be FP32 in [0, 1], of shape [batch, {', '.join(map(str, shape.chw))}]")
     count, size = math.prod(tensor.shape), tensor.parameters.binary_data_size
     if (tensor.data is None) == (size is None) or len(tail) != (size or 0) or size not in (None, 4 * count):

@@ -5,6 +5,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
+import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.datastructures import UploadFile
@@ -16,7 +17,8 @@ from starlette.routing import Route
 from ..classifier import Classifier
 from ..errors import InputError, reading
 from ..images import Batch, fit, read_image, to_batch
-from .batcher import Answer, Batcher, BusyError
+from ..probes import probe_images
+from .batcher import Answer, Batcher, UnavailableError
 from .gate import refusal
 from .metrics import Metrics
 from .protocol import HEADER_LENGTH, TooLargeError, format_response, parse_request
@@ -63,7 +65,7 @@ class Endpoints:
     async def predict(self, request: Request) -> Response:
         content = await _uploaded_file(request)
         if self._decoding >= self._batcher.max_queue:
-            raise BusyError("the queue is full")
+            raise UnavailableError("the queue is full")
         self._decoding += 1
         try:
             images = await asyncio.wrap_future(self._decoder.submit(self._decode, content))
@@ -91,11 +93,9 @@ class Endpoints:
 
     async def ready(self, request: Request) -> Response:
         self._check_model(request)
-        return (
-            JSONResponse({"name": self._name, "ready": True})
-            if self._batcher.healthy
-            else refusal(503, "the engine failed")
-        )
+        if not self._batcher.healthy:  # A load balancer sends nothing else to a server that is not ready.
+            await self._run(probe_images(self._classifier.input))
+        return JSONResponse({"name": self._name, "ready": True})
 
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -111,7 +111,9 @@ class Endpoints:
         if len(images) > self._batcher.max_queue:
             raise TooLargeError(f"a request may hold up to {self._batcher.max_queue:,} images")
         logits, seconds = await self._batcher.submit(images)
-        return self._classifier.finite(logits), seconds
+        if not np.isfinite(logits).all():
+            raise HTTPException(422, f"{self._classifier.variant} gave NaN or infinite logits for these images")
+        return logits, seconds
 
 
 async def _uploaded_file(request: Request) -> bytes:
@@ -127,7 +129,7 @@ async def _uploaded_file(request: Request) -> bytes:
     return files[0]
 
 
-_REFUSED = {TooLargeError: 413, InputError: 400, BusyError: 503, ClientDisconnect: 499, HTTPException: 0}
+_REFUSED = {TooLargeError: 413, InputError: 400, UnavailableError: 503, ClientDisconnect: 499, HTTPException: 0}
 
 
 async def _refused(request: Request, error: Exception) -> Response:

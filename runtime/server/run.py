@@ -13,6 +13,7 @@ from ..classifier import load
 from ..errors import InputError, describe
 from ..progress import Remark
 from .batcher import Batcher
+from .connection import Connection
 from .gate import Gate
 from .metrics import Metrics
 from .routes import Endpoints, facts_of
@@ -61,7 +62,7 @@ def serve(
     app = Endpoints(name, classifier, batcher, metrics).app()
     config = uvicorn.Config(
         Gate(app, metrics, api_key=api_key, local_only=not no_auth, max_body=int(max_request_mb * 2**20)),
-        http="h11",  # It bounds the size of a request's headers.
+        http=Connection,  # On h11, which bounds the size of a request's headers.
         loop="asyncio",
         ws="none",
         lifespan="off",

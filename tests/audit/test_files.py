@@ -16,7 +16,8 @@ from scipy import ndimage
 from edgeproof.audit import audit
 from edgeproof.audit.files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, read_class_names
 from edgeproof.datasets import load_dataset
-from edgeproof.runtime import InputError
+from edgeproof.export import export
+from edgeproof.runtime import InputError, load
 from edgeproof.runtime.images import to_batch
 
 PIXELS = np.uint8(255 * ndimage.zoom(np.random.default_rng(0).random((40, 2, 2, 3)), (1, 8, 8, 1), order=1))
@@ -205,6 +206,28 @@ def test_a_bad_file_gets_one_line_that_names_it(tmp_path, npz, damage, cause):
     with pytest.raises(InputError, match=rf"model\.onnx.*({cause})") as error:
         audit(file, data=npz(PIXELS, np.arange(40) % 4))
     assert "\n" not in str(error.value)
+
+
+def test_an_auxiliary_head_is_not_taken_for_the_answer(tmp_path):
+    linear(file := tmp_path / "model.onnx", ["n", 768], outputs=("v1", "y"))
+    model = onnx.load(file)
+    model.graph.output[0].name = model.graph.node[1].output[0] = model.graph.node[2].input[0] = "aux_logits"
+    onnx.save(model, file)
+    assert opened(file)[0].classes == 4
+
+
+def test_a_form_that_shows_only_when_run_gets_the_weaker_attacks_in_a_bundle_too(tmp_path, npz):
+    cubic = {
+        "before": [("Resize", ["", "scales"], {"mode": "cubic"})],
+        "constants": {"scales": np.float32([1, 1, 2, 2])},
+    }
+    linear(tmp_path / "model.onnx", ["n", 3, 8, 8], **cubic)
+    bundle = export(tmp_path / "model.onnx", out=tmp_path / "bundle", targets=["cpu"]).bundle
+    result = audit(bundle, data=npz(PIXELS, load(bundle).logits(PIXELS).argmax(1)), eps=0.01, effort="quick")
+    assert (result.verdict, any("a form of Resize" in reason for reason in result.candidates[0].reasons)) == (
+        "inconclusive",
+        True,
+    )
 
 
 def test_external_data_cannot_come_from_outside_the_models_folder(tmp_path):

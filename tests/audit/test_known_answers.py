@@ -1,11 +1,18 @@
 import numpy as np
 import pytest
 import torch
-from toys import FAINT, STRONG, Tampered, make_data, reader, run, subject
+from toys import FAINT, SHAPE, STRONG, Tampered, make_data, reader, run, subject
 
 from edgeproof.audit import Twin, efforts, sampling, whitebox
+from edgeproof.audit.compare import judge
+from edgeproof.audit.doubts import about_the_attack
 from edgeproof.audit.efforts import Plan, Round
+from edgeproof.audit.options import check_options
+from edgeproof.audit.tally import Tally
+from edgeproof.datasets import Split
+from edgeproof.export.graph import Graph
 from edgeproof.perturb import Found
+from edgeproof.runtime import InputShape
 
 EFFORTS = ["quick", "standard", "full"]
 
@@ -105,6 +112,55 @@ def test_two_attacks_that_break_different_halves_leave_nothing(monkeypatch):
     replace_pgd(monkeypatch, breaks(1))
     found = run(subject(reader(FAINT)), effort="quick", data=make_data(400)).reference
     assert (found.alone["fgsm"], found.after["pgd"], found.robust) == (0.5, 0, 0)
+
+
+@pytest.mark.parametrize("effort", ["quick", "standard"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_tie_on_a_saturated_output_is_found(effort, sign):
+    def model(saturating):
+        """The faint pixel raises or lowers both logits alike, which is harmless until they are clipped."""
+        graph, weight = Graph(SHAPE, 2), np.zeros((6, 2), np.float32)
+        weight[STRONG], weight[FAINT] = (-1, 1), 20
+        graph.output = graph.add("MatMul", graph.add("Sub", graph.add("Flatten", "images"), np.float32(0.5)), weight)
+        if saturating:
+            grid = np.float32(0.02), np.uint8(128 + sign * 80)
+            graph.output = graph.add("DequantizeLinear", graph.add("QuantizeLinear", graph.output, *grid), *grid)
+        return subject(graph.to_onnx().SerializeToString())
+
+    result = run(model(False), model(True), data=make_data(200), effort=effort)
+    assert (result.reference.robust, result.candidates[0].clean) == (1, 1)
+    assert (result.verdict, result.candidates[0].after["ties"]) == ("fail", 0.5)
+
+
+def test_on_the_grid_an_l2_budget_that_is_spread_thinly_is_still_spent():
+    graph, labels = Graph(InputShape(channels=1, height=64, width=64), 2), np.ones(20, int)
+    pixels = np.uint8(np.random.default_rng(0).integers(50, 200, (20, 64, 64, 1)))
+    pixels[:, 32:] = 255 - pixels[:, :32]
+    sums = graph.add("MatMul", graph.add("Flatten", "images"), np.float32([[0, 1]] * 4096))
+    graph.output = graph.add("Add", sums, np.float32([2048 - 150 / 255, 0]))  # 160 pixels of one level fit in eps.
+    found = run(
+        subject(graph.to_onnx().SerializeToString()), data=Split(pixels, labels), eps=0.05, norm="l2", pixels="uint8"
+    )
+    assert (found.reference.clean, found.reference.robust) == (1, 0)
+
+
+def test_a_copy_of_a_doubted_candidate_shares_its_doubts():
+    candidates = [subject(reader(STRONG)) for _ in range(2)]
+    for candidate in candidates:
+        candidate.sha256 = "same"
+        candidate.lose_twin(ValueError("it uses Det"))
+    result = run(subject(reader(STRONG)), *candidates, effort="quick", samples=200)
+    assert [(c.verdict, "it uses Det" in c.reasons[0]) for c in result.candidates] == [("inconclusive", True)] * 2
+
+
+def test_a_few_images_on_which_the_attack_faltered_count_against_a_pass():
+    reference, candidate, ones = Tally(), Tally(), np.ones(500)
+    reference.add({"clean": ones, "adversarial": ones})
+    candidate.add({"clean": ones, "adversarial": ones, "sign/twin only": 1.0 * (np.arange(500) < 8)})
+    terms = check_options(eps=0.1, checks=["adversarial"]).terms
+    assert not list(about_the_attack("model", candidate))
+    assert "faltered on 8 images" in judge(reference, candidate, terms, 0.05, []).reasons[0]
+    assert judge(candidate, candidate, terms, 0.05, []).verdict == "pass"
 
 
 def test_broken_images_get_no_more_compute():

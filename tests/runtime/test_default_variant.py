@@ -5,7 +5,7 @@ import pytest
 from edgeproof.runtime import Bundle, InputError, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import AuditRecord, write_record
-from edgeproof.runtime.verdict import Terms
+from edgeproof.runtime.verdict import Drop, Terms
 
 TERMS = Terms(eps=0.1, norm="linf", pixels="float", effort="standard", checks=("clean", "adversarial"), max_drop=0.02)
 HERE = CpuEngine.identity()
@@ -13,6 +13,10 @@ HERE = CpuEngine.identity()
 
 def terms(**changes):
     return {"terms": TERMS.model_copy(update=changes)}
+
+
+def failure(check, **changes):
+    return {"verdict": "fail", "drops": {check: Drop(mean=0.1, lower=0.05, upper=0.15)}, **terms(**changes)}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +31,10 @@ def terms(**changes):
         ([terms(checks=("clean", "corruption"))], "fp32"),
         ([{"verdict": "fail"}, {}], "fp32"),
         ([{"verdict": "fail", **terms(eps=0.3)}, {}], "int8-cpu"),
+        ([failure("adversarial", effort="full"), {}], "fp32"),
+        ([failure("adversarial", eps=0.05), {}], "fp32"),
+        ([failure("adversarial", eps=0.3), {}], "int8-cpu"),
+        ([failure("clean", eps=0.3), {}], "fp32"),
         ([{"sha256": "0" * 64}], "fp32"),
         ([{"engine": HERE.model_copy(update={"processor": "another"})}], "fp32"),
         ([{"engine": HERE.model_copy(update={"version": "0.1"})}], "fp32"),

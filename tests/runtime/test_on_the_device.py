@@ -112,6 +112,17 @@ def test_it_is_the_server_that_judges(copy_bundle):
     assert (result.verdict, result.candidates[0].name) == ("fail", "fp32")
 
 
+def test_an_overflow_on_the_server_counts_against_that_image_only(bundles):
+    setup = BIASED.replace(
+        "(len(x) != 4) * 5 * numpy.eye(10)[6]", "numpy.where(x.min((1, 2, 3)) == 1, numpy.inf, 0)[:, None]"
+    )
+    with running(bundles["dcc-ecnn"], setup=setup) as server:
+        logits = RemoteEngine(server.url, Bundle.open(bundles["dcc-ecnn"])).run(
+            np.float32([0, 1, 0.5]).repeat(784).reshape(3, 1, 28, 28)
+        )
+    assert np.isfinite(logits).all(axis=1).tolist() == [True, False, True]
+
+
 def test_a_server_that_is_swapped_or_gone_stops_the_audit(bundles):
     bundle, images = Bundle.open(bundles["dcc-ecnn"]), np.zeros((1, 1, 28, 28), np.float32)
     with running(bundle.folder) as first:

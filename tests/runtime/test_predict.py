@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from edgeproof.runtime import InputError, InputShape, load
+from edgeproof.runtime import EdgeproofError, InputError, InputShape, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import batches, to_batch
 
@@ -140,5 +140,5 @@ def test_a_manifest_that_does_not_fit_is_refused(copy_bundle, edit, message):
     manifest = json.loads(file.read_text())
     edit(manifest)
     file.write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(EdgeproofError, match=message):
         load(file.parent)

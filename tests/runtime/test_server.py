@@ -121,7 +121,8 @@ LENGTH = {"Inference-Header-Content-Length": len(BINARY)}
         (request(ONE, name="path"), {}, 400, "one input"),
         (request(ONE, datatype="INT64"), {}, 400, "FP32"),
         (request(ONE, shape=[]), {}, 400, "shape"),
-        (request(ONE, shape=[10**30, 1, 28, 28]), {}, 400, "its data has"),
+        (request(ONE, shape=[10**9, 1, 28, 28]), {}, 400, "its data has"),
+        (request(ONE, shape=[10**4298, 1, 28, 28]), {}, 400, "not an inference request"),
         (request(ONE, data=["0.5"] * 784), {}, 400, "not an inference request"),
         (request(ONE, data=[[[[0.5], [0.5, 0.5]]]]), {}, 400, "differ in length"),
         (request(ONE * 255), {}, 400, "must be in [0, 1]"),
@@ -211,6 +212,24 @@ def test_a_stop_answers_what_was_accepted_and_exits_0(bundles):
         slow.process.terminate()
         assert [answer.result().shape for answer in answers] == [(1, 10)] * 3
         assert (slow.process.wait(10), slow.process.stderr.read()) == (0, "")
+
+
+def test_a_failing_engine_is_not_ready_until_it_works_again(bundles, tmp_path):
+    setup = SLOW.replace("time.sleep(0.4)", f"(__import__('os').path.exists({str(tmp_path / 'fault')!r}) and 1 / 0)")
+    with running(bundles["apode"], setup=setup) as found:
+        (tmp_path / "fault").touch()
+        assert (found.logits(ONE), found.ask("/v2/health/ready")[0]) == (503, 503)
+        (tmp_path / "fault").unlink()
+        assert (found.ask("/v2/health/ready")[0], found.logits(ONE).shape) == (200, (1, 10))
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed_and_a_slow_answer_is_not(bundles):
+    setup = SLOW + "from edgeproof.runtime.server import connection; connection.IDLE_SECONDS = 0.15"
+    with running(bundles["apode"], setup=setup) as found:
+        with socket.create_connection(("127.0.0.1", found.port), timeout=10) as silent:
+            silent.sendall(b"GET /v2 HT")
+            assert silent.recv(1) == b""
+        assert found.logits(ONE).shape == (1, 10)
 
 
 def test_a_random_path_is_drawn_for_each_call_and_never_taken_or_told(bundles):

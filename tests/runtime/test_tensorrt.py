@@ -83,7 +83,7 @@ def test_the_stand_ins_have_the_real_names_and_signatures():
         assert list(inspect.signature(function).parameters)[1:] == list(
             inspect.signature(getattr(real_driver, name)).parameters
         )
-    for kind in (stand_in.Runtime, stand_in.ICudaEngine, stand_in.IExecutionContext):
+    for kind in (stand_in.Runtime, stand_in.IRuntimeConfig, stand_in.ICudaEngine, stand_in.IExecutionContext):
         for name, member in vars(kind).items():
             real = None if name.startswith("_") else getattr(getattr(trt, kind.__name__), name)
             if real and callable(member):
@@ -128,6 +128,7 @@ def test_any_batch_and_any_path_gets_its_own_answers_with_or_without_graphs(
 def test_threads_can_share_it_and_its_memory_is_freed(gpu, bundles, sample):
     classifier = load(bundles["dcc-ecnn"], variant="fp16-tensorrt", backend="tensorrt")
     assert str(classifier.engine.runs_on).endswith("(RTX) on Stand-in (sm_89)")
+    assert sorted(classifier.engine._launchers) == [1, 2, 4, 8, 16, 32], "each was probed on loading"
     with ThreadPoolExecutor(4) as threads:
         found = np.concatenate(list(threads.map(classifier.logits, sample.test.items[:40])))
     np.testing.assert_allclose(found, load(bundles["dcc-ecnn"]).logits(sample.test.items[:40]), atol=0.05)
@@ -136,7 +137,8 @@ def test_threads_can_share_it_and_its_memory_is_freed(gpu, bundles, sample):
     assert not (gpu.memory or gpu.pinned or gpu.graphs or gpu.streams)
 
 
-def test_a_fixed_batch_is_padded(gpu, bundles, images):
+def test_a_fixed_batch_is_padded_on_tensorrt_proper(gpu, bundles, images):
+    engine.import_tensorrt().__name__ = "tensorrt"
     model = onnx.load(bundles["dcc-ecnn"] / "fp32.onnx")
     expected = CpuEngine(model.SerializeToString()).run(images[:7])
     for value in (model.graph.input[0], model.graph.output[0]):

@@ -85,6 +85,10 @@ class Driver:
         assert ByteCount <= min(len(self.memory[srcDevice]), len(self.pinned[dstHost]))
         return self.enqueue(lambda: ctypes.memmove(dstHost, srcDevice, ByteCount))
 
+    def cuMemsetD8Async(self, dstDevice, uc, N, hStream):
+        assert len(self.memory[dstDevice]) >= N
+        return self.enqueue(lambda: ctypes.memset(dstDevice, uc, N))
+
     def cuStreamSynchronize(self, hStream):
         if self.captured is not None:
             return (CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,)
@@ -104,7 +108,7 @@ class Driver:
         return OK, graph
 
     def cuGraphInstantiate(self, hGraph, flags):
-        self.graphs[executable := object()] = self.graphs[hGraph] if self.replays_work else []
+        self.graphs[executable := object()] = self.graphs[hGraph]
         return OK, executable
 
     def cuGraphLaunch(self, hGraphExec, hStream):
@@ -118,6 +122,13 @@ class Driver:
 
     def cuGraphExecDestroy(self, hGraphExec):
         return self.cuGraphDestroy(hGraphExec)
+
+
+class IRuntimeConfig:
+    dynamic_shapes_kernel_specialization_strategy = None
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        assert strategy == tensorrt_rtx.ExecutionContextAllocationStrategy.USER_MANAGED
 
 
 class IExecutionContext:
@@ -150,7 +161,8 @@ class IExecutionContext:
             np.frombuffer(blocks["logits"], np.float32, logits.size)[:] = logits.ravel()
 
         self._has_run = True
-        gpu.enqueue(work)
+        if gpu.captured is None or gpu.replays_work:
+            gpu.enqueue(work)
         return True
 
 
@@ -170,6 +182,9 @@ class ICudaEngine:
     def get_tensor_shape(self, name):
         return tensorrt_rtx.Dims(self._shapes[name])
 
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
     def create_execution_context(self, strategy):
         return IExecutionContext(self)
 
@@ -188,5 +203,11 @@ def tensorrt(gpu):
     class Module(SimpleNamespace):
         __hash__ = object.__hash__
 
-    real = ("__name__", "__version__", "ILogger", "ExecutionContextAllocationStrategy")
+    real = (
+        "__name__",
+        "__version__",
+        "ILogger",
+        "ExecutionContextAllocationStrategy",
+        "DynamicShapesKernelSpecializationStrategy",
+    )
     return Module(Runtime=lambda logger: Runtime(gpu), **{name: getattr(tensorrt_rtx, name) for name in real})

@@ -63,7 +63,11 @@ def run(*subjects, data=None, eps=0.1, samples=400, checks=("clean", "adversaria
     data = make_data() if data is None else data
     classes = tuple(map(str, range(subjects[0].engine.classes)))
     return Session(
-        Lineup(list(subjects), InputShape.of(data.items[0]), classes),
+        Lineup(
+            list(subjects),
+            InputShape(**dict(zip(("height", "width", "channels"), data.items.shape[1:], strict=True))),
+            classes,
+        ),
         Dataset("toy", classes, data, None),
         check_options(eps=eps, samples=samples, checks=checks, **options),
         cifar10_c=cifar10_c,

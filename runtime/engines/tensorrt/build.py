@@ -14,7 +14,7 @@ from .cache import CacheEntry
 BATCH_PROFILE = (1, 8, 32)
 """The smallest batch, the one that kernels are tuned for, and the largest."""
 
-_FLAGS = ("strongly typed", "no TF32")
+_FLAGS = ("strongly typed", "no TF32", "capturable")
 _OLDEST = (10, 3)
 
 
@@ -85,6 +85,7 @@ def _build(trt: Any, gpu: Gpu, model: bytes, timings: CacheEntry) -> bytes:
         target = getattr(trt.ComputeCapability, "SM{}{}".format(*gpu.capability), trt.ComputeCapability.CURRENT)
         config.num_compute_capabilities = 1
         config.set_compute_capability(target, 0)
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Without it, RTX cannot be captured in a graph.
 
     for known in (timings.read() or b"", b""):
         measured = config.create_timing_cache(known)

@@ -48,6 +48,7 @@ class TensorRtEngine(Backend):
         self._scratch = stream.device_memory(engine.device_memory_size_v2), engine.device_memory_size_v2
         self._launchers: dict[int, Callable[[], None]] = {}
         self._contexts: list[Any] = []
+        self._config: Any = None
         self._engine, self._runtime, self._trt, self._stream, self._lock = (
             engine,
             runtime,
@@ -79,10 +80,19 @@ class TensorRtEngine(Backend):
         self._stream.wait()
         return logits.copy()
 
+    def _new_context(self) -> Any:
+        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self._trt.__name__ == "tensorrt":
+            return self._engine.create_execution_context(strategy)
+        # RTX would start on slow, general kernels while it compiles others, and a graph would keep the slow ones.
+        config = self._config = self._config or self._engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(strategy)
+        config.dynamic_shapes_kernel_specialization_strategy = self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        return self._engine.create_execution_context(config)
+
     def _prepare(self, count: int) -> Callable[[], None]:
-        context = self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        context = self._new_context()
         _check(context is not None, self._trt, "create an execution context")
-        self._contexts.append(context)  # Its graph is good only while it lives.
         context.set_device_memory(*self._scratch)
         views = {name: array if name == "path" else array[:count] for name, array in self._host.items()}
         accepted = [context.set_input_shape("images", views["images"].shape)]
@@ -93,6 +103,7 @@ class TensorRtEngine(Backend):
         expected = self._result(
             enqueue, count
         )  # TensorRT finishes setting up on its first run, which cannot be captured.
+        self._contexts.append(context)  # Its graph is good only while it lives.
         with suppress(CudaError):
             replay = self._stream.record(enqueue)
             if np.allclose(self._result(replay, count), expected, rtol=1e-2, atol=1e-2):
@@ -101,6 +112,9 @@ class TensorRtEngine(Backend):
 
 
 def _enqueue(trt: Any, context: Any, stream: Stream, host: dict[str, Any], device: dict[str, int]) -> None:
+    stream.spoil(
+        device["logits"], host["logits"].nbytes
+    )  # Or a graph that lacked the kernels would repeat old answers.
     for name in host.keys() - {"logits"}:
         stream.upload(host[name], device[name])
     _check(context.execute_async_v3(int(stream.handle)), trt, "run the engine")

@@ -78,13 +78,14 @@ class Search:
         return tuple(part[keep] for part in state)
 
     def result(self) -> Found:
-        fifth = max(1, len(self._history) // 5)
         history = torch.stack([self._history[0], *self._history])
-        fall = history[-2 * fifth : -fifth].mean(dim=0) - history[-fifth:].mean(dim=0)
-        if self._draws > 1 and len(history) > 4:
-            # A random model's lead also falls by chance, so two standard errors are discounted.
-            fall = fall - 2 * history[len(history) // 2 :].diff(dim=0).std(dim=0) / math.sqrt(fifth)
-        return Found(self._examples, self._margins, (self._margins > 0) & (self._margins < 5 * fall))
+        # Only the very end counts, since a shrinking step always gains a little. A random lead needs longer to show.
+        window = max(1, len(history) // (20 if self._draws == 1 else 5))
+        fall = history[-2 * window : -window].mean(dim=0) - history[-window:].mean(dim=0)
+        if self._draws > 1 and len(history) > 4:  # It also falls by chance, so two standard errors are discounted.
+            fall = fall - 2 * history[len(history) // 2 :].diff(dim=0).std(dim=0) / math.sqrt(window)
+        closing = self._margins < fall * len(self._history) / window
+        return Found(self._examples, self._margins, (self._margins > 0) & closing)
 
     def _loss(self, logits: Tensor) -> Tensor:
         if self._targets is None:

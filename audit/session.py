@@ -155,7 +155,7 @@ class Session:
     def _notes(self, found: Comparison) -> Iterator[str]:
         sample, asked, terms = self._sample, self._asked, self._options.terms
         if terms.eps != asked.terms.eps:
-            yield "eps was chosen to leave the reference as near to half of its accuracy as it could; --eps sets your own"
+            yield "eps was chosen to leave the reference as near to half of its accuracy as possible; --eps sets it"
         if self._options.attacked and terms.pixels != asked.terms.pixels:
             yield "a model takes integers, so every example was kept on the 8-bit grid"
         if self._lineup.third_party:

@@ -3,7 +3,6 @@
 ARG BASE=nvcr.io/nvidia/tensorrt:26.07-py3
 FROM ${BASE}
 
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3-venv \
     && rm -rf /var/lib/apt/lists/*

@@ -71,12 +71,14 @@ class Bundle:
             given or re.sub(r"[^\w.-]+", "-", self.folder.resolve().name, flags=re.ASCII).strip(".-")[:100] or "model"
         )
 
-    def open_engine(self, name: str, backend: type[Backend], *, threads: int | None = None) -> Engine:
+    def open_engine(
+        self, name: str, backend: type[Backend], *, threads: int | None = None, save_memory: bool = False
+    ) -> Engine:
         """Load a variant, and make sure that this engine gives the answers recorded at export."""
         if not (backend.simulates or backend.deploys(self.variant(name))):
             raise InputError(f"{name} is made for {self.variant(name).target}, and cannot run on {backend.name}")
         try:
-            engine = backend(self.read_graph(name), threads=threads)
+            engine = backend(self.read_graph(name), threads=threads, save_memory=save_memory)
             self.check_probes(name, engine)
         except EdgeproofError:
             raise

@@ -68,6 +68,7 @@ def load(
     variant: str | None = None,
     backend: str | None = None,
     threads: int | None = None,
+    save_memory: bool = False,
     seed: int | None = None,
 ) -> Classifier:
     """Open a bundle for prediction.
@@ -77,4 +78,6 @@ def load(
     """
     opened, engine_type = Bundle.open(bundle), find_backend(backend)
     choice = Choice(variant, "asked for") if variant else choose_variant(opened, engine_type.identity())
-    return Classifier(opened, choice, opened.open_engine(choice.variant, engine_type, threads=threads), seed)
+    return Classifier(
+        opened, choice, opened.open_engine(choice.variant, engine_type, threads=threads, save_memory=save_memory), seed
+    )

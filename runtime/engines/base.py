@@ -69,7 +69,7 @@ class Backend(Engine):
     """Whether it computes correctly, if slowly, the variants that it does not deploy."""
 
     @abstractmethod
-    def __init__(self, model: bytes, *, threads: int | None = None) -> None: ...
+    def __init__(self, model: bytes, *, threads: int | None = None, save_memory: bool = False) -> None: ...
 
     @classmethod
     @abstractmethod

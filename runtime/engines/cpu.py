@@ -21,8 +21,8 @@ class CpuEngine(Backend):
     name = "cpu"
     provider: ClassVar[tuple[str, dict[str, str]]] = _PROVIDER
 
-    def __init__(self, model: bytes, *, threads: int | None = None) -> None:
-        self._session = open_session(model, threads=threads, provider=self.provider)
+    def __init__(self, model: bytes, *, threads: int | None = None, save_memory: bool = False) -> None:
+        self._session = open_session(model, threads=threads, save_memory=save_memory, provider=self.provider)
         batch, _, height, width = self._session.get_inputs()[0].shape
         self.min_batch, self.max_batch = (batch, batch) if isinstance(batch, int) else (1, largest_batch(height, width))
         self.classes = self._session.get_outputs()[0].shape[-1]
@@ -40,10 +40,17 @@ def largest_batch(height: int, width: int) -> int:
     return max(1, min(_MAX_BATCH, _BATCH_PIXELS // (height * width)))
 
 
-def open_session(model: bytes, *, threads: int | None = None, provider: tuple[str, dict[str, str]] = _PROVIDER) -> Any:
+def open_session(
+    model: bytes,
+    *,
+    threads: int | None = None,
+    save_memory: bool = False,
+    provider: tuple[str, dict[str, str]] = _PROVIDER,
+) -> Any:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
+    options.enable_mem_pattern = not save_memory  # It speeds up small batches, and keeps a block for each size.
     options.log_severity_level = 4  # Errors are raised too, and need not be printed twice.
     # Between calls, spinning workers would take the cores from other sessions and from the caller.
     options.add_session_config_entry("session.force_spinning_stop", "1")

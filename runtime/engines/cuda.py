@@ -21,12 +21,12 @@ class CudaEngine(CpuEngine):
     device: ClassVar[str] = "cuda"
     provider: ClassVar[tuple[str, dict[str, str]]] = ("CUDAExecutionProvider", {"use_tf32": "0"})
 
-    def __init__(self, model: bytes, *, threads: int | None = None) -> None:
+    def __init__(self, model: bytes, *, threads: int | None = None, save_memory: bool = False) -> None:
         self.identity()
         if preload := getattr(import_onnxruntime(), "preload_dlls", None):  # Finds CUDA and cuDNN in pip's packages.
             with redirect_stdout(sys.stderr):
                 preload()
-        super().__init__(model, threads=threads)
+        super().__init__(model, threads=threads, save_memory=save_memory)
         if self._session.get_providers()[0] != self.provider[0]:
             raise RequirementError("ONNX Runtime could not start its CUDA provider: check its CUDA and cuDNN libraries")
         self._session.disable_fallback()

@@ -56,7 +56,7 @@ def serve(
     if not (api_key or no_auth or ipaddress.ip_address(address[0]).is_loopback):
         raise InputError(f"others can reach {host}: set an API key in {API_KEY_VARIABLE}, or opt out with --no-auth")
 
-    classifier = load(bundle, variant=variant, backend=backend, threads=threads)
+    classifier = load(bundle, variant=variant, backend=backend, threads=threads, save_memory=True)
     metrics = Metrics({"name": name, **facts_of(classifier)})
     batcher = Batcher(classifier.run, metrics, max_batch=max_batch, max_queue=max_queue)
     app = Endpoints(name, classifier, batcher, metrics).app()

@@ -21,7 +21,7 @@ class TensorRtEngine(Backend):
     simulates = False  # It would read the CPU's uint8 activations as int8.
     few_sizes = True
 
-    def __init__(self, model: bytes, *, threads: int | None = None) -> None:
+    def __init__(self, model: bytes, *, threads: int | None = None, save_memory: bool = False) -> None:
         gpu, trt = first_gpu(), import_tensorrt()
         stream = Stream(gpu)
         weakref.finalize(self, stream.close).atexit = False

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..runtime.verdict import ALPHA, Check, Drop, Terms, Verdict, decide, paired_drop
+from ..runtime.words import points
 from .doubts import about_the_attack, about_the_question, unsettled_images
 from .subject import Subject
 from .tally import Tally, Values
@@ -64,22 +65,16 @@ def judge(reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts
             if drop.lower > terms.max_drop
         ]
     else:
-        unsettled = [
-            f"{check} {drop.in_points.split()[0]}" for check, drop in drops.items() if drop.upper > terms.max_drop
-        ]
+        wide = [f"{check} {points(drop.mean)}" for check, drop in drops.items() if drop.upper > terms.max_drop]
         reason = f"{len(candidate['clean']):,} images cannot show that it lost at most {limit} points"
-        reasons = [f"{reason} (measured: {', '.join(unsettled)})"] if unsettled else []
+        reasons = [f"{reason} (measured: {', '.join(wide)})"] if wide else []
     if verdict == "pass" and "adversarial" in drops:
         # Too few to count as a sign, these could still hide a drop: a PASS must hold with all of them lost.
         unsure = unsettled_images(candidate) & ~unsettled_images(reference)
-        if (
-            paired_drop(reference["adversarial"], candidate["adversarial"] * ~unsure, alpha=alpha).upper
-            > terms.max_drop
-        ):
-            verdict, reasons = (
-                "inconclusive",
-                [f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"],
-            )
+        at_worst = paired_drop(reference["adversarial"], candidate["adversarial"] * ~unsure, alpha=alpha)
+        if at_worst.upper > terms.max_drop:
+            verdict = "inconclusive"
+            reasons = [f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"]
     return Judgement(
         verdict="inconclusive" if doubts and verdict == "pass" else verdict,
         drops=drops,

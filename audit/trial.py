@@ -43,12 +43,9 @@ def try_out(
     if options.attacked and options.terms.eps is None and guide is None:
         raise InputError(f"{reference.without_twin}: give --eps to run them")
 
-    more = (
-        f" If they do not settle it, the sample grows to at most {later[-1]:,}."
-        if later and lineup.subjects[1:]
-        else ""
-    )
-    remark(f"Auditing {first:,} images will take {in_words(first * seconds_an_image(subjects, timed, options))}.{more}")
+    estimate, grows = in_words(first * seconds_an_image(subjects, timed, options)), later and lineup.subjects[1:]
+    more = f" If they do not settle it, the sample grows to at most {sizes[-1]:,}." if grows else ""
+    remark(f"Auditing {first:,} images will take {estimate}.{more}")
     if not options.attacked:
         return options
 

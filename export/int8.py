@@ -93,9 +93,12 @@ def _integer_region(graph: Graph, layers: dict[str, Node]) -> tuple[dict[str, tu
     ops = {node.output: node.op for node in graph.nodes}
     inputs: dict[str, tuple[str, ...]] = {}
     outputs: set[str] = set()
+    activations = {"images"}
     for node in graph.nodes:
         first = node.inputs[0]
-        joins = node.op in ("Add", "Concat", "AveragePool") and not graph.constants.keys() & set(node.inputs)
+        if activations.intersection(node.inputs):
+            activations.update(node.outputs)
+        joins = node.op in ("Add", "Concat", "AveragePool") and activations.issuperset(node.inputs)
         if node.output in layers:
             inputs[node.output] = (first,)
             if node.op != "Conv":  # A dense layer's kernel can write floats, which saves a rounding.

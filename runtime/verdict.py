@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .schema import Record
+from .words import points
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Check = Literal["clean", "adversarial", "corruption"]
@@ -56,10 +57,7 @@ class Drop(Record):
 
     @property
     def in_points(self) -> str:
-        mean, lower, upper = (
-            round(100 * share, 1) + 0.0 for share in (self.mean, self.lower, self.upper)
-        )  # No "-0.0".
-        return f"{mean} ({lower} to {upper})"
+        return f"{points(self.mean)} ({points(self.lower)} to {points(self.upper)})"
 
 
 def is_right(logits: NDArray[np.float32], labels: ArrayLike) -> NDArray[np.float64]:

@@ -10,5 +10,9 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def points(share: float) -> str:
+    return f"{round(100 * share, 1) + 0.0}"  # Adding zero turns -0.0 into 0.0.
+
+
 def size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"

@@ -24,8 +24,8 @@ def test_a_default_audit_of_a_real_bundle(copy_bundle, model_name, sample, npz, 
         assert candidate.clean == np.mean(
             session.run(None, {"images": to_batch(test.items)})[0].argmax(1) == test.labels
         )
-        assert list(candidate.after) == ["fgsm", "apgd-ce", "apgd-t", "square", "transfer"]
-        assert candidate.robust == candidate.after["transfer"] <= candidate.alone["fgsm"] < candidate.clean
+        assert list(candidate.after)[:5] == ["fgsm", "apgd-ce", "apgd-t", "square", "transfer"]
+        assert candidate.robust == min(candidate.after.values()) <= candidate.alone["fgsm"] < candidate.clean
         assert len(candidate.corruption_errors.by_corruption) == 15
         assert candidate.robust == pytest.approx(result.reference.robust, abs=0.06)
     kept = {record.variant: (record.verdict, record.terms) for record in read_records(Bundle.open(bundle))}
@@ -37,6 +37,13 @@ def test_int8_is_not_taken_for_robust(copy_bundle, model_name):
     result = audit(copy_bundle(model_name), data=SAMPLE, variants=["int8-cpu"], eps=0.4, samples=60)
     assert result.candidates[0].after["apgd-ce"] < 0.02
     assert result.verdict == "inconclusive"
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_attack_runs_through_a_cuda_twin(copy_bundle, model_name):
+    result = audit(copy_bundle(model_name), data=SAMPLE, eps=0.05, samples=16, effort="full", attacks=["paper", "arc"])
+    assert (result.twin_device, [model.doubts for model in result.models]) == ("cuda", [()] * 3)
+    assert all(model.robust < model.clean for model in result.models)
 
 
 def test_a_seed_repeats_an_audit(copy_bundle):

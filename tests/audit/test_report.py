@@ -7,6 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from edgeproof.audit import audit
+from edgeproof.datasets import SAMPLE
 
 CLASS = '<script>alert("x")</script> | `a` **b** [c](http://d) @e'
 FILE = "<img src=x onerror=y>_a_|`b`.onnx"
@@ -67,3 +68,21 @@ def test_the_summary_keeps_names_as_text(audited):
     assert page.text.startswith("edgeproof audit: FAIL")
     assert (CLASS in page.text, page.text.count(FILE), tags.count("td")) == (True, 2, 14)
     assert not {"script", "img", "a", "em", "b"} & set(tags)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"reference": None}, "nothing to compare it with"),
+        ({"reference": None, "checks": ["corruption"], "effort": "standard"}, "Hardest corruption"),
+        ({"checks": ["clean"], "max_drop": 15, "samples": 30}, "with no attacks"),
+        ({"eps": 0}, "below 1/255"),
+        ({"norm": "l2", "eps": 0.5, "samples": 1}, "Length of the change"),
+    ],
+    ids=str,
+)
+def test_every_kind_of_audit_has_a_report(bundles, tmp_path, options, said):
+    file, pair = bundles["dcc-ecnn"] / "int8-cpu.onnx", {"reference": bundles["dcc-ecnn"] / "fp32.onnx"}
+    audit(file, data=SAMPLE, out=tmp_path, **pair | {"eps": 0.02, "samples": 8, "effort": "quick"} | options)
+    assert said in Page((tmp_path / "report.html").read_text("utf-8")).text
+    assert "None" not in (tmp_path / "summary.md").read_text("utf-8")

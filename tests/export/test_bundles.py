@@ -1,6 +1,8 @@
 import os
+from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 from edgeproof.datasets import SAMPLE, Fingerprints
@@ -119,3 +121,8 @@ def test_a_full_disk_leaves_the_old_bundle_whole(checkpoints, copy_bundle, monke
         export(checkpoints["dcc-ecnn"], out=bundle, force=True)
     assert contents(bundle) == before
     assert list(bundle.parent.iterdir()) == [bundle]
+
+
+def test_apodes_int8_rounds_only_into_and_out_of_its_convolutions(bundles):
+    counts = Counter(node.op_type for node in onnx.load(bundles["apode"] / "int8-cpu.onnx").graph.node)
+    assert counts["QuantizeLinear"] == 2 * (counts["Conv"] - 1)

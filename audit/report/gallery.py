@@ -46,9 +46,8 @@ def lost_images(result: AuditResult, journal: Journal, classes: Sequence[str]) -
                 own[check].count += int(lost.sum())
                 for row in map(int, np.flatnonzero(lost)[: _SHOWN - len(own[check].shown)]):
                     picture = _data_uri(images[row] if check == "clean" else images[row, column])
-                    own[check].shown.append(
-                        Lost(indices[row], picture, classes[labels[row]], classes[answers[row, column]])
-                    )
+                    label, answer = classes[int(labels[row])], classes[int(answers[row, column])]
+                    own[check].shown.append(Lost(int(indices[row]), picture, label, answer))
     return galleries
 
 

@@ -88,7 +88,7 @@ def audit(
     )
     if folder:
         check_writable(folder / RESULT_FILE)
-    if model.is_file() or model.suffix.lower() == ".onnx":
+    if model.suffix.lower() == ".onnx":
         if variants or url or backend not in (None, CpuEngine.name):
             raise InputError("an ONNX file has no variants, and runs on the cpu backend: export it to get others")
         find_backend(CpuEngine.name)

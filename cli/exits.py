@@ -1,5 +1,6 @@
 """Every way in which a command can end, as an exit code. Only a FAIL verdict gives 1."""
 
+import io
 import os
 import sys
 import traceback
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     # Torch's idle threads spin for long by default, and two commands that share cores then all but stop each other.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A class's name must not crash an ASCII terminal.
     try:
         return app(list(arguments) or ["--help"], prog_name="edgeproof", standalone_mode=False) or 0
     except EdgeproofError as error:

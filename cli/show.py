@@ -1,9 +1,10 @@
 """Each command's result, for a person to read."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from pydantic_core import to_json
+from pydantic_core import to_jsonable_python
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -25,7 +26,7 @@ _COLOURS: dict[Verdict, str] = {"pass": "green", "fail": "red", "inconclusive": 
 
 
 def as_json(result: object) -> None:
-    print(to_json(result, indent=2).decode(), flush=True)
+    print(json.dumps(to_jsonable_python(result), indent=2), flush=True)
 
 
 def training(result: "TrainResult") -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -75,6 +76,14 @@ def test_predict_takes_files_and_folders(cli, bundles, sample, tmp_path):
         for file, p in zip(files, load(bundles["apode"]).predict(sample.test.items[:3]), strict=True)
     ]
     assert "[red]two\\x1b.png" in cli("predict", bundles["apode"], files[1])[1]
+
+
+def test_names_survive_an_ascii_terminal(bundles, sample, tmp_path):
+    Image.fromarray(sample.test.items[0, ..., 0]).save(file := tmp_path / "café.png")
+    command = [sys.executable, "-m", "edgeproof.cli", "predict", bundles["apode"], file]
+    options = {"capture_output": True, "check": True, "env": os.environ | {"PYTHONIOENCODING": "ascii"}}
+    assert rb"caf\xe9.png" in subprocess.run(command, **options).stdout
+    assert json.loads(subprocess.run([*command, "--json"], **options).stdout)[0]["file"] == str(file)
 
 
 def test_pass_exits_0_and_fail_exits_1(cli, copy_bundle):

@@ -8,6 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from ..audit import AuditResult, audit
+from ..audit.run import REPORT_FILE
 from ..datasets import SAMPLE, load_dataset
 from ..export import export
 from ..runtime import Prediction, load
@@ -26,6 +27,7 @@ class DemoResult:
     model: str
     bundle: Path
     audit: AuditResult
+    report: Path
     files: list[Path]
     predictions: list[Prediction]
 
@@ -42,7 +44,7 @@ def new_run_folder(out: Path) -> Path:
 def demo_model(model: str, folder: Path, *, progress: Progress = silent) -> DemoResult:
     """Train, export, audit, and classify a few test images with the INT8 variant."""
     epochs, augment = EPOCHS_AND_AUGMENTATION[model]
-    checkpoint, bundle = folder / f"{model}.safetensors", folder / model
+    checkpoint, bundle, audited = folder / f"{model}.safetensors", folder / model, folder / f"{model}-audit"
     train(model, data=SAMPLE, out=checkpoint, epochs=epochs, augment=augment, progress=progress)
     export(checkpoint, out=bundle, data=SAMPLE, progress=progress)
     result = audit(
@@ -51,11 +53,18 @@ def demo_model(model: str, folder: Path, *, progress: Progress = silent) -> Demo
         samples=AUDITED_IMAGES,
         effort="quick",
         backend="cpu",
-        out=folder / f"{model}-audit",
+        out=audited,
         progress=progress,
     )
     files = list(_save_test_images(folder / "images"))
-    return DemoResult(model, bundle, result, files, load(bundle, variant="int8-cpu", backend="cpu").predict(files))
+    return DemoResult(
+        model,
+        bundle,
+        result,
+        audited / REPORT_FILE,
+        files,
+        load(bundle, variant="int8-cpu", backend="cpu").predict(files),
+    )
 
 
 def _save_test_images(folder: Path) -> Iterator[Path]:

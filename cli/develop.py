@@ -48,7 +48,7 @@ def demo(
         if not json:
             say("", f"== {model}: {printable(result.bundle)} ==")
             show.audited(result.audit)
-            say("", "Test images classified by int8-cpu:")
+            say(f"Report: {printable(result.report)}", "", "Test images classified by int8-cpu:")
             show.predictions(result.files, result.predictions)
             say("")
     if json:

@@ -36,6 +36,8 @@ class Lineup:
     feeding: str = ""
     """Tells apart the ways in which the same files may be fed."""
     notes: tuple[str, ...] = ()
+    trained_eps: float | None = None
+    """The L-infinity eps of the model's adversarial training."""
 
 
 def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend], url: str | None = None) -> Lineup:
@@ -71,7 +73,10 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         if name not in engines
     )
     seen, third_party = Fingerprints(bundle.read_fingerprints()), manifest.provenance.training is None
-    return Lineup(subjects, manifest.input, manifest.classes, seen, not_audited, third_party, notes=notes)
+    eps = manifest.provenance.adversarial_eps
+    return Lineup(
+        subjects, manifest.input, manifest.classes, seen, not_audited, third_party, notes=notes, trained_eps=eps
+    )
 
 
 def file_lineup(paths: Sequence[Path], given: Preprocessing, classes: Classes, dataset: Dataset) -> Lineup:

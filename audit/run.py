@@ -65,8 +65,9 @@ def audit(
 ) -> AuditResult:
     """Compare a bundle's variants with its reference, or an ONNX file with `reference`; or measure one file.
 
-    By default: every variant that runs here as deployed, on a sample that grows until each has a verdict, at an `eps`
-    that halves the reference's accuracy. `max_drop` is in points. `mean` to `classes` describe ONNX files.
+    By default: every variant that runs here as deployed, on a sample that grows until each has a verdict, at the `eps`
+    of the model's adversarial training, or else at one that halves the reference's accuracy.
+    `max_drop` is in points. `mean` to `classes` describe ONNX files.
     With `url`, a running `edgeproof serve` judges the variant that it serves.
     A bundle keeps the verdicts. The folder `out` gets the report and the evidence, and lets an audit resume.
     """
@@ -92,7 +93,7 @@ def audit(
         if variants or url or backend not in (None, CpuEngine.name):
             raise InputError("an ONNX file has no variants, and runs on the cpu backend: export it to get others")
         find_backend(CpuEngine.name)
-        bundle, dataset = None, load_dataset(data)
+        bundle, dataset = None, load_dataset(data, progress=progress)
         lineup = file_lineup([model] if reference is None else [Path(reference), model], given, classes, dataset)
     else:
         bundle = Bundle.open(model)
@@ -102,7 +103,10 @@ def audit(
             raise InputError(
                 f"{folder} is inside the bundle, which must hold none of your images: choose another --out"
             )
-        lineup, dataset = bundle_lineup(bundle, variants, find_backend(backend), url), load_dataset(data)
+        lineup, dataset = (
+            bundle_lineup(bundle, variants, find_backend(backend), url),
+            load_dataset(data, progress=progress),
+        )
 
     published = None if cifar10_c is None else Path(cifar10_c)
     session = Session(lineup, dataset, options, cifar10_c=published, out=folder, progress=progress, remark=remark)

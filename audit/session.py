@@ -12,7 +12,7 @@ import numpy as np
 from ..datasets import Dataset, Fingerprints
 from ..datasets.cifar_c import CifarC
 from ..perturb.corruptions import CORRUPTIONS
-from ..runtime.progress import Progress, Remark
+from ..runtime.progress import Progress, Remark, silent
 from ..runtime.verdict import overall
 from ..runtime.words import printable
 from .breakdown import by_class, worst_class, worst_corruption
@@ -27,7 +27,7 @@ from .options import Options
 from .result import AuditResult, Candidate, Measurement
 from .sampling import Chunk, Sampler, planned_sizes
 from .subject import Subject, originals
-from .tally import AFTER, ALONE, Values
+from .tally import AFTER, ALONE, Tally, Values
 from .trial import try_out
 
 _LATENCY_ROUNDS = 50
@@ -44,9 +44,11 @@ class Session:
         *,
         cifar10_c: Path | None,
         out: Path | None,
-        progress: Progress,
-        remark: Remark,
+        progress: Progress = silent,
+        remark: Remark = lambda line: None,
     ) -> None:
+        self.tallies: dict[Subject, Tally] = {}
+        """Each image's scores, once it has run."""
         self._lineup, self._subjects, self._asked, self._progress = lineup, lineup.subjects, options, progress
         self._data, self._split, self._seen = dataset.name, dataset.audit_split(lineup.classes), lineup.seen
         self._published = CifarC(cifar10_c, CORRUPTIONS, dataset) if cifar10_c else None
@@ -64,6 +66,7 @@ class Session:
     def run(self) -> AuditResult:
         terms, reference = self._options.terms, self._subjects[0]
         found = compare(self._subjects, self._grow, terms, self._sizes)
+        self.tallies = found.tallies
         few = self._draw(self._options.seed, min(self._sample.taken, _CURVE_IMAGES, chunk_size(self._lineup.shape)))
         latencies, same = self._latencies(few), originals(self._subjects)
         distinct = {s: self._measurement(s, found, few, latencies[s]) for s in dict.fromkeys(same.values())}
@@ -154,7 +157,9 @@ class Session:
 
     def _notes(self, found: Comparison) -> Iterator[str]:
         sample, asked, terms = self._sample, self._asked, self._options.terms
-        if terms.eps != asked.terms.eps:
+        if terms.eps != asked.terms.eps and terms.norm == "linf" and self._lineup.trained_eps:
+            yield "eps is the one that the model was adversarially trained with; --eps sets another"
+        elif terms.eps != asked.terms.eps:
             yield "eps was chosen to leave the reference as near to half of its accuracy as possible; --eps sets it"
         if self._options.attacked and terms.pixels != asked.terms.pixels:
             yield "a model takes integers, so every example was kept on the 8-bit grid"

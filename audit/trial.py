@@ -39,6 +39,8 @@ def try_out(
             subject.lose_twin(error)
     if lineup.input_step:
         options = options.with_terms(pixels="uint8")
+    if options.attacked and options.terms.eps is None and options.terms.norm == "linf":
+        options = options.with_terms(eps=lineup.trained_eps)
     guide = next((subject for subject in subjects if subject.twin), None)
     if options.attacked and options.terms.eps is None and guide is None:
         raise InputError(f"{reference.without_twin}: give --eps to run them")

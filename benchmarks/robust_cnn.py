@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from edgeproof.datasets import Dataset
-from edgeproof.train.loop import as_input
+from edgeproof.train.data import as_input
 
 _BATCH = 128
 _ATTACK_STEPS = 3

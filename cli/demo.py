@@ -15,9 +15,10 @@ from ..runtime import Prediction, load
 from ..runtime.engines import CpuEngine
 from ..runtime.progress import Progress, silent
 from ..train import train
+from ..train.recipes import Augmentation
 
 # A run this short does not overfit, so DCC-ECNN's augmentation would only slow its learning.
-EPOCHS_AND_AUGMENTATION = {"apode": (6, True), "dcc-ecnn": (4, False)}
+EPOCHS_AND_AUGMENTATION: dict[str, tuple[int, Augmentation]] = {"apode": (6, "noise"), "dcc-ecnn": (4, "none")}
 AUDITED_IMAGES = 500
 _CLASSIFIED_IMAGES = 4
 
@@ -43,9 +44,9 @@ def new_run_folder(out: Path) -> Path:
 
 def demo_model(model: str, folder: Path, *, progress: Progress = silent) -> DemoResult:
     """Train, export, audit, and classify a few test images with the INT8 variant."""
-    epochs, augment = EPOCHS_AND_AUGMENTATION[model]
+    epochs, augmentation = EPOCHS_AND_AUGMENTATION[model]
     checkpoint, bundle, audited = folder / f"{model}.safetensors", folder / model, folder / f"{model}-audit"
-    train(model, data=SAMPLE, out=checkpoint, epochs=epochs, augment=augment, progress=progress)
+    train(model, data=SAMPLE, out=checkpoint, epochs=epochs, augmentation=augmentation, progress=progress)
     export(checkpoint, out=bundle, data=SAMPLE, progress=progress)
     result = audit(
         bundle,

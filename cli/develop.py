@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from ..runtime.words import printable
+from ..runtime.words import fraction, printable
 from . import show
 from .options import (
     DATA_HELP,
@@ -22,7 +22,6 @@ from .options import (
     Seed,
     Std,
     Variants,
-    fraction,
     numbers,
     words,
 )
@@ -56,46 +55,52 @@ def demo(
 
 
 def train(
-    model: Annotated[Literal["apode", "dcc-ecnn"], Argument()],
-    data: Data,
-    out: Annotated[Path, Option(help="The checkpoint to write, such as model.safetensors.")],
-    preset: Annotated[Literal["small", "paper"], Option(help="small trains in minutes on a CPU.")] = "small",
+    context: typer.Context,
+    model: Annotated[str | None, Argument(help="apode, dcc-ecnn, or one of the papers' other models.")] = None,
+    data: Annotated[str | None, Option(metavar="NAME|PATH", help=DATA_HELP)] = None,
+    out: Annotated[Path | None, Option(help="The checkpoint to write, such as model.safetensors.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of options, which those given here override.")] = None,
+    preset: Annotated[Literal["small", "paper"] | None, Option(help="small, the default, suits a CPU.")] = None,
+    adversarial: Annotated[str | None, Option(metavar="EPS", help="Train against an attack, such as 2/255.")] = None,
+    method: Annotated[Literal["pgd", "trades"] | None, Option(help="Of adversarial training. By default, pgd.")] = None,
+    attack_steps: Annotated[int | None, Option(help="Instead of the preset's.")] = None,
     epochs: Annotated[int | None, Option(help="Instead of the preset's.")] = None,
     batch_size: Annotated[int | None, Option(help="Instead of the preset's.")] = None,
     learning_rate: Annotated[float | None, Option(help="Instead of the preset's.")] = None,
-    augment: Annotated[bool, Option(help="APODE adds noise; DCC-ECNN shifts, mirrors and turns.")] = True,
+    augmentation: Annotated[
+        Literal["noise", "crop-flip-rotate", "crop-flip", "none"] | None, Option(help="Instead of the preset's.")
+    ] = None,
+    solver: Annotated[str | None, Option(metavar="NAME", help="For an ODE model. Only euler exports.")] = None,
+    adjoint: Annotated[
+        bool, Option("--adjoint", help="For an ODE model: take gradients by the adjoint method.")
+    ] = False,
+    validation: Annotated[
+        int | None, Option(metavar="N", help="Training images held out to pick the epoch. 0 keeps the last.")
+    ] = None,
     size: Annotated[int | None, Option(help="Scale and crop the images to this many pixels a side.")] = None,
-    seed: Seed = 0,
+    seed: Annotated[int | None, Option(metavar="N", help="The same seed repeats the run.")] = None,
     device: Annotated[Literal["cpu", "cuda"] | None, Option(help="CUDA when present, by default.")] = None,
-    force: Force = False,
+    precision: Annotated[Literal["fp32", "bf16"] | None, Option(help="By default, the faster here.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace --out, or another run's unfinished work.")] = False,
     json: Json = False,
 ) -> None:
-    """Train a model and write its checkpoint."""
+    """Train a model and write its checkpoint.
+
+    If interrupted, run it again to resume."""
     from ..train import train
 
+    options = {name: value for name, value in context.params.items() if name not in ("solver", "adjoint", "json")}
+    architecture = {name: value for name, value in {"solver": solver, "adjoint": adjoint}.items() if value}
     with progress_display() as progress:
-        result = train(
-            model,
-            data=data,
-            out=out,
-            preset=preset,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            augment=augment,
-            size=size,
-            seed=seed,
-            device=device,
-            force=force,
-            progress=progress,
-        )
-    (show.as_json if json else show.training)(result)
+        result = train(**options, architecture=architecture, progress=progress, remark=remark)
+    if result.rank == 0:
+        (show.as_json if json else show.training)(result)
 
 
 def export(
     model: Annotated[Path, Argument(help="A checkpoint written by `edgeproof train`, or an FP32 ONNX file.")],
     out: Annotated[Path, Option(help="The bundle folder to write.")],
-    data: Annotated[str | None, Option(metavar="PATH", help=f"To calibrate INT8 on. {DATA_HELP}")] = None,
+    data: Annotated[str | None, Option(metavar="NAME|PATH", help=f"To calibrate INT8 on. {DATA_HELP}")] = None,
     target: Annotated[list[str] | None, Option(metavar="cpu|tensorrt", help="Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(metavar="fp32|fp16|int8", help="Repeatable.")] = None,
     path_seed: Annotated[int, Option(help="Picks the path that APODE's variants unroll.")] = 0,
@@ -139,7 +144,7 @@ def audit(
     variant: Variants = None,
     eps: Annotated[
         str | None,
-        Option(metavar="8/255", help="The attack's budget. By default, one that halves the reference's accuracy."),
+        Option(metavar="8/255", help="By default, adversarial training's, or one that halves the accuracy."),
     ] = None,
     norm: Annotated[Literal["linf", "l2"], Option(help="How the budget is measured.")] = "linf",
     pixels: Annotated[Literal["float", "uint8"], Option(help="uint8 examples survive saving as PNG.")] = "float",

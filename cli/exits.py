@@ -16,7 +16,7 @@ BAD_INPUT = 2
 CRASH = 70
 BROKEN_PIPE = 141
 
-_TRAIN_EXTRA = ("jinja2", "onnx", "pyautoattack", "safetensors", "scipy", "torch", "torchdiffeq")
+_TRAIN_EXTRA = ("jinja2", "matplotlib", "onnx", "pyautoattack", "safetensors", "scipy", "tomli", "torch", "torchdiffeq")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

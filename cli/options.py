@@ -5,11 +5,14 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from ..runtime import InputError
+from ..runtime.words import fraction
 
-DATA_HELP = "A folder of idx files, CIFAR-10 batches or class folders; an .npz file; or fashion-mnist-sample."
+DATA_HELP = (
+    "Class folders, an .npz file or a public set's folder; "
+    "or mnist, fashion-mnist, cifar10, cifar100, svhn or stl10, which are downloaded; or fashion-mnist-sample."
+)
 
-Data = Annotated[str, Option(metavar="PATH", help=DATA_HELP)]
+Data = Annotated[str, Option(metavar="NAME|PATH", help=DATA_HELP)]
 BundlePath = Annotated[Path, Argument(help="A folder written by `edgeproof export`.")]
 Backend = Annotated[
     str | None, Option(metavar="NAME", help="tensorrt, cuda or cpu. By default, the first that works here.")
@@ -38,11 +41,3 @@ def words(values: list[str] | None) -> list[Any]:
 
 def numbers(option: str, text: str | None) -> list[float] | None:
     return None if text is None else [fraction(option, word) for word in words([text])]
-
-
-def fraction(option: str, text: str) -> float:
-    numerator, slash, denominator = text.partition("/")
-    try:
-        return float(numerator) / (float(denominator) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"--{option} must be a number such as 0.1 or 8/255, not {text!r}") from None

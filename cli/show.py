@@ -30,16 +30,23 @@ def as_json(result: object) -> None:
 
 
 def training(result: "TrainResult") -> None:
-    info = result.info
+    info, score = result.info, result.history[result.best_epoch - 1].validation
+    processes = f" in {result.processes} processes" * (result.processes > 1)
     say(
         f"Trained {info.model.name} ({result.parameters:,} parameters) on {info.training.images:,} images of "
         f"{info.input.width}x{info.input.height} in {result.seconds:.0f} s "
-        f"(epochs: {info.recipe.epochs}, device: {result.device})."
+        f"({result.device}{processes}, {result.arithmetic})."
     )
+    if score:
+        attacked = "" if score.robust is None else f", and {score.robust:.1%} under a short PGD"
+        say(
+            f"Kept epoch {result.best_epoch} of {info.recipe.epochs}: "
+            f"{score.accuracy:.1%} on {info.validation_images:,} validation images{attacked}."
+        )
     if result.test_accuracy is not None:
         kind = "test" if info.training.split_seed is None else "held-out"
         say(f"Accuracy on {result.test_images:,} {kind} images: {result.test_accuracy:.1%}.")
-    say(f"Wrote {printable(result.checkpoint)}")
+    say(printable(f"Wrote {result.checkpoint}, with {result.log.name} and {result.plot.name} beside it"))
 
 
 def exported(result: "ExportResult") -> None:

@@ -2,6 +2,6 @@
 
 from .dataset import Dataset, Split
 from .fingerprints import Fingerprints
-from .sources import SAMPLE, load_dataset
+from .sources import NAMES, SAMPLE, load_dataset
 
-__all__ = ["SAMPLE", "Dataset", "Fingerprints", "Split", "load_dataset"]
+__all__ = ["NAMES", "SAMPLE", "Dataset", "Fingerprints", "Split", "load_dataset"]

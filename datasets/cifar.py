@@ -1,4 +1,4 @@
-"""CIFAR-10's Python batches. They are pickles, and are read without calling anything that they name."""
+"""CIFAR-10's and CIFAR-100's Python batches. They are pickles, read without calling anything that they name."""
 
 import io
 import pickle
@@ -10,27 +10,39 @@ import numpy as np
 from ..runtime.errors import reading
 from .dataset import Dataset, Split, from_splits
 
-_KIND = "a CIFAR-10 batch"
+_KIND = "a CIFAR batch"
 
 
-def is_cifar(folder: Path) -> bool:
+def is_cifar10(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("batches.meta", "data_batch_1", "test_batch"))
 
 
-def read_cifar(folder: Path) -> Dataset:
+def is_cifar100(folder: Path) -> bool:
+    return sum((folder / name).is_file() for name in ("meta", "train", "test")) >= 2
+
+
+def read_cifar10(folder: Path) -> Dataset:
     parts = [read_batch(folder / f"data_batch_{number}") for number in range(1, 6)]
     train = Split(np.concatenate([p.items for p in parts]), np.concatenate([p.labels for p in parts]))
-    meta = folder / "batches.meta"
-    with reading(meta, _KIND):
-        names = [_text(name) for name in _unpickle(meta)["label_names"]]
+    names = _read_names(folder / "batches.meta", "label_names")
     return from_splits(folder, [train, read_batch(folder / "test_batch")], names)
 
 
-def read_batch(file: Path) -> Split:
+def read_cifar100(folder: Path) -> Dataset:
+    splits = [read_batch(folder / name, "fine_labels") for name in ("train", "test")]
+    return from_splits(folder, splits, _read_names(folder / "meta", "fine_label_names"))
+
+
+def read_batch(file: Path, labels: str = "labels") -> Split:
     with reading(file, _KIND):
         batch = _unpickle(file)
         planes = np.frombuffer(batch["data"].content(), np.uint8).reshape(-1, 3, 32, 32)
-        return Split.checked(file, planes.transpose(0, 2, 3, 1), np.array([int(n) for n in batch["labels"]]))
+        return Split.checked(file, planes.transpose(0, 2, 3, 1), np.array([int(n) for n in batch[labels]]))
+
+
+def _read_names(file: Path, key: str) -> list[str]:
+    with reading(file, _KIND):
+        return [_text(name) for name in _unpickle(file)[key]]
 
 
 class _Inert:

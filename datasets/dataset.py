@@ -56,6 +56,15 @@ class Split:
         """A shuffle, each prefix of which is a fair sample even if the data is sorted by class."""
         return np.random.default_rng(seed).permutation(len(self))
 
+    def divided(self, share: float, seed: int) -> tuple["Split", "Split"]:
+        """The rest, and that share of each class."""
+        order = self.order(seed)
+        by_class = order[np.argsort(self.labels[order], kind="stable")]
+        held = np.zeros(len(order), bool)
+        for group in np.split(by_class, np.cumsum(np.bincount(self.labels))[:-1]):
+            held[group[: round(share * len(group))]] = True
+        return self[~held], self[held]
+
     def pixels(self, shape: InputShape) -> Pixels:
         """The images as a model of that input shape sees them."""
         check_size(f"{len(self):,} images of {shape.width}x{shape.height}", len(self) * int(np.prod(shape.hwc)))
@@ -89,13 +98,8 @@ class Dataset:
         """Hold out a fifth of each class, unless the data came with a test split."""
         if self.test is not None:
             return self
-        order = self.train.order(seed)
-        by_class = order[np.argsort(self.train.labels[order], kind="stable")]
-        groups = np.split(by_class, np.cumsum(np.bincount(self.train.labels))[:-1])
-        held = np.zeros(len(order), bool)
-        for group in groups:
-            held[group[: round(HELD_OUT * len(group))]] = True
-        return replace(self, train=self.train[~held], test=self.train[held], split_seed=seed)
+        train, test = self.train.divided(HELD_OUT, seed)
+        return replace(self, train=train, test=test, split_seed=seed)
 
     def audit_split(self, classes: Sequence[str]) -> Split:
         """The test split, or all of data with no splits, labelled by position in a model's `classes`."""

@@ -52,7 +52,7 @@ def _list_classes(root: Path) -> dict[str, list[Path]]:
             listing.setdefault(unicodedata.normalize("NFC", child.name), []).extend(files)
     if not listing:
         raise InputError(
-            f"{root} holds no labelled images: expected idx files, CIFAR-10 batches, or a folder of images "
-            f"for each class"
+            f"{root} holds no labelled images: expected a folder of images for each class, "
+            f"or the files of MNIST, CIFAR, SVHN or STL-10"
         )
     return listing

@@ -5,34 +5,48 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..runtime.errors import InputError, reading
-from .cifar import is_cifar, read_cifar
+from ..runtime.progress import Progress, silent
+from .cifar import is_cifar10, is_cifar100, read_cifar10, read_cifar100
 from .dataset import Dataset
+from .download import SOURCES, fetch
 from .folders import read_folders, subfolders
 from .idx import is_idx, read_idx
 from .npz import read_npz
+from .stl10 import is_stl10, read_stl10
+from .svhn import is_svhn, read_svhn
 
 SAMPLE = "fashion-mnist-sample"
 """The name of the 7,000 images that ship in the package."""
+NAMES = (*SOURCES, SAMPLE)
+
+_READERS = {
+    is_idx: read_idx,
+    is_cifar10: read_cifar10,
+    is_cifar100: read_cifar100,
+    is_svhn: read_svhn,
+    is_stl10: read_stl10,
+}
 
 
-def load_dataset(source: str | os.PathLike[str]) -> Dataset:
-    """Read a data set by name or path, recognising its format."""
+def load_dataset(source: str | os.PathLike[str], *, progress: Progress = silent) -> Dataset:
+    """Read a data set by path, recognising its format; or, if there is no such path, by name."""
     path = Path(source)
-    if source == SAMPLE and not path.exists():
-        return replace(read_idx(Path(__file__).parent / "sample"), name=SAMPLE)
     if not path.exists():
-        raise InputError(f"{path}: no such file or folder (the only data set known by name is {SAMPLE})")
+        if source == SAMPLE:
+            return replace(read_idx(Path(__file__).parent / "sample"), name=SAMPLE)
+        if source not in SOURCES:
+            raise InputError(f"{path}: no such file or folder (the data sets known by name: {', '.join(NAMES)})")
+        path = fetch(str(source), progress)
     if not path.is_dir():
         if path.suffix.lower() != ".npz":
             raise InputError(f"{path} is not an .npz file: for other formats, give the unpacked folder")
         return read_npz(path)
     with reading(path, "a data set"):
-        if is_idx(path):
-            return read_idx(path)
-        if is_cifar(path):
-            return read_cifar(path)
+        for recognises, read in _READERS.items():
+            if recognises(path):
+                return read(path)
         # Archives and download tools put the files one folder down.
-        packed = [child for child in subfolders(path) if is_idx(child) or is_cifar(child)]
+        packed = [child for child in subfolders(path) if any(recognises(child) for recognises in _READERS)]
         if len(packed) > 1:
             raise InputError(f"{path} holds several data sets; name one: {', '.join(map(str, packed))}")
         return replace(load_dataset(packed[0]), name=path.resolve().name) if packed else read_folders(path)

@@ -64,9 +64,9 @@ def quantize_for_cpu(graph: Graph, images: Batch) -> Graph:
 
 
 def _inner_layers(graph: Graph) -> dict[str, Node]:
-    """Every layer with weights but the first and a final dense one, unless there are no others.
+    """Every layer with weights but the first and a final dense one, on each branch, unless there are no others.
 
-    Both are cheap. Rounding the first one's input would put a grid under the very perturbations being audited.
+    Both are cheap. Rounding a first one's input would put a grid under the very perturbations being audited.
     """
 
     def has_weights(node: Node) -> bool:
@@ -79,7 +79,14 @@ def _inner_layers(graph: Graph) -> dict[str, Node]:
     layers = [node for node in graph.nodes if has_weights(node) and not node.attributes.get(KEEP_FLOAT)]
     if not layers:
         raise InputError("the model has no convolution or dense layer to quantize: export it with --precision fp32")
-    inner = [node for node in layers[1:] if node is not layers[-1] or node.op == "Conv"]
+    weighted, after_layer, before_layer = {node.output for node in layers}, set(), set()
+    for node in graph.nodes:
+        if any(name in weighted or name in after_layer for name in node.inputs):
+            after_layer.update(node.outputs)
+    for node in reversed(graph.nodes):
+        if node.output in weighted or before_layer.intersection(node.outputs):
+            before_layer.update(node.inputs)
+    inner = [n for n in layers if n.output in after_layer and (n.output in before_layer or n.op == "Conv")]
     return {node.output: node for node in inner or layers}
 
 

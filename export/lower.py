@@ -1,6 +1,7 @@
 """Torch modules as graph nodes. GroupNorm stays one node, for `norms` to spell out for each target."""
 
-from functools import singledispatch
+from collections.abc import Sequence
+from functools import partial, reduce, singledispatch
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..train.models.dcc_ecnn import DccEcnn, DenseLayer, Stage, with_neighbours
-from ..train.models.normalize import Normalize
+from ..train.models.convnet import ConvNet, Unit
+from ..train.models.dcc_ecnn import DccEcnn, DenseLayer, Stage
+from ..train.models.parts import Normalize
 from .graph import Graph, Operand
 
 
@@ -25,6 +27,15 @@ def group_norm(graph: Graph, norm: nn.GroupNorm, x: str, scale: Operand, bias: O
     """`scale` and `bias` have the shape (channels, 1, 1)."""
     attributes = {"groups": norm.num_groups, "channels": norm.num_channels, "epsilon": norm.eps}
     return graph.add("GroupNorm", x, scale, bias, **attributes)
+
+
+def mean(graph: Graph, values: Sequence[str]) -> str:
+    total = reduce(partial(graph.add, "Add"), values)
+    return total if len(values) == 1 else graph.add("Mul", total, np.float32(1 / len(values)))
+
+
+def _joined(graph: Graph, values: Sequence[str]) -> str:
+    return values[0] if len(values) == 1 else graph.add("Concat", *values, axis=1)
 
 
 @singledispatch
@@ -110,5 +121,16 @@ def _(module: DccEcnn, graph: Graph, x: str) -> str:
     stem = lower(module.stem, graph, lower(module.normalize, graph, x))
     outputs = through(first, [stem] * len(module.config.depths))
     for stage in later:
-        outputs = through(stage, [graph.add("Concat", *pair, axis=1) for pair in with_neighbours(outputs)])
-    return lower(module.head, graph, graph.add("Concat", *outputs, axis=1))
+        outputs = through(stage, [_joined(graph, sources) for sources in module.config.sources(outputs)])
+    return lower(module.head, graph, _joined(graph, outputs))
+
+
+@lower.register
+def _(module: Unit, graph: Graph, x: str) -> str:
+    body = lower(module.body, graph, x)
+    return body if module.shortcut is None else graph.add("Add", body, lower(module.shortcut, graph, x))
+
+
+@lower.register
+def _(module: ConvNet, graph: Graph, x: str) -> str:
+    return mean(graph, [lower(member, graph, lower(module.normalize, graph, x)) for member in module.members])

@@ -75,7 +75,7 @@ def export(
     check_destination(out, force=force)
     if model.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{model} is inside {out}, which would be replaced: choose another folder")
-    dataset = None if data is None else load_dataset(data)
+    dataset = None if data is None else load_dataset(data, progress=progress)
     source: Source
     if model.suffix.lower() == ".onnx":
         source = FileSource(model, given, classes, dataset)
@@ -106,6 +106,7 @@ def export(
         model=source.name,
         source_sha256=source.sha256,
         training=source.training,
+        adversarial_eps=source.adversarial_eps,
         calibration=calibration,
         fingerprints_sha256=sha256(files[FINGERPRINTS_FILE]),
     )

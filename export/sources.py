@@ -26,7 +26,7 @@ from .calibrate import calibration_split
 from .graph import Graph
 from .lint import lint_for_tensorrt
 from .parity import TOLERANCE, ExportError, check_parity
-from .variants import model_graph
+from .variants import model_graph, why_not_exportable
 
 
 class Source(ABC):
@@ -38,6 +38,7 @@ class Source(ABC):
     batch: int | None = None
     paths: Paths | None = None
     training: DataUse | None = None
+    adversarial_eps: float | None = None
     notes: tuple[str, ...] = ()
 
     @abstractmethod
@@ -54,8 +55,10 @@ class CheckpointSource(Source):
         checkpoint = load_checkpoint(file)
         info, self._model, self.fingerprints = checkpoint.info, checkpoint.model, checkpoint.fingerprints
         self.name, self.shape, self.classes, self.training = info.model.name, info.input, info.classes, info.training
-        self.sha256 = sha256(file.read_bytes())
-        if isinstance(self._model, Apode):
+        self.sha256, self.adversarial_eps = sha256(file.read_bytes()), info.recipe.adversarial
+        if reason := why_not_exportable(info.model):
+            raise InputError(f"{file} cannot be exported: {reason}")
+        if isinstance(self._model, Apode) and self._model.config.draws_paths:
             steps, probabilities = self._model.config.steps, self._model.config.probabilities
             mask = draw_path(probabilities, steps, np.random.default_rng(path_seed))
             self.paths = Paths(steps=steps, probabilities=probabilities, seed=path_seed, masks=(tuple(mask.tolist()),))
@@ -65,9 +68,10 @@ class CheckpointSource(Source):
         return model_graph(self._model, self.shape, len(self.classes), mask)
 
     def check(self, name: str, engine: Engine, images: Batch, *, takes_path: bool) -> float:
-        path = np.array(self.paths.masks[0], np.int64) if self.paths else None
-        # A path and its opposite use both functions at every step.
-        paths: list[EulerPath | None] = [path, 1 - path] if takes_path and path is not None else [path]
+        paths: list[EulerPath | None] = [None]
+        if self.paths:  # Between them, a path's rotations use every function at every step.
+            mask, count = np.array(self.paths.masks[0], np.int64), len(self.paths.probabilities)
+            paths = [(mask + turn) % count for turn in range(count if takes_path else 1)]
         return check_parity(name, engine, self._model, images, paths, takes_path=takes_path)
 
 

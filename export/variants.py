@@ -8,7 +8,7 @@ from ..runtime.errors import InputError
 from ..runtime.images import Batch
 from ..runtime.manifest import FP32, Precision, Target
 from ..runtime.schema import InputShape
-from ..train.models import Apode, Model
+from ..train.models import Apode, ApodeConfig, Model, ModelConfig, SodefConfig, SonetConfig
 from .fp16 import to_fp16
 from .graph import Graph
 from .int8 import quantize_for_cpu, quantize_for_tensorrt
@@ -43,10 +43,21 @@ def plan_variants(targets: Sequence[Target], precisions: Sequence[Precision], *,
     return plans
 
 
+def why_not_exportable(config: ModelConfig) -> str | None:
+    is_ode = isinstance(config, ApodeConfig)
+    if isinstance(config, (SodefConfig, SonetConfig)) or (is_ode and (config.noise or config.members)):
+        return f"{config.name} is a baseline for the papers' tables, and runs only in PyTorch"
+    if is_ode and config.solver != "euler":
+        return f"it was trained with the solver {config.solver}, and only euler can be unrolled"
+    return None
+
+
 def model_graph(model: Model, shape: InputShape, classes: int, mask: Sequence[int] | None) -> Graph:
     """The model in FP32. An APODE follows `mask`, or takes its path as an input if that is None."""
     if isinstance(model, Apode):
-        graph = Graph(shape, classes, path_steps=model.config.steps if mask is None else None)
+        graph = Graph(
+            shape, classes, path_steps=model.config.steps if model.config.draws_paths and mask is None else None
+        )
         graph.output = unroll(model, graph, mask)
     else:
         graph = Graph(shape, classes)

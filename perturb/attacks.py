@@ -40,10 +40,17 @@ def paper_pgd(model: Model, images: Tensor, labels: Tensor, threat: Threat) -> T
 
 
 def climb(
-    model: Model, images: Tensor, loss: Loss, threat: Threat, steps: Sequence[float], *, draws: int = 1
+    model: Model,
+    images: Tensor,
+    loss: Loss,
+    threat: Threat,
+    steps: Sequence[float],
+    *,
+    draws: int = 1,
+    start: Tensor | None = None,
 ) -> Tensor:
-    """Steps up any loss from the clean images, each a given share of eps."""
-    points = images
+    """Steps up any loss from `start` or the clean images, each a given share of eps."""
+    points = images if start is None else start
     for share in steps:
         gradient, _ = loss_gradient(model, points, loss, draws=draws)
         points = threat.project(points + share * threat.radius * threat.direction(gradient), images)

@@ -31,7 +31,7 @@ def reading(path: Path | str, kind: str) -> Iterator[None]:
     """Report whatever a third-party decoder raises on a damaged file as one line naming that file."""
     try:
         yield
-    except EdgeproofError:
+    except (EdgeproofError, ImportError):
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:

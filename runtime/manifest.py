@@ -63,6 +63,8 @@ class Provenance(Record):
     """Of the checkpoint or the ONNX file that was exported."""
     training: DataUse | None
     """None for a third-party model."""
+    adversarial_eps: float | None = Field(default=None, gt=0, lt=1)
+    """The L-infinity eps of the model's adversarial training."""
     calibration: DataUse | None
     fingerprints_sha256: Sha256
 

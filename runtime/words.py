@@ -1,5 +1,7 @@
 """Values as a person reads them."""
 
+from .errors import InputError
+
 
 def printable(text: object) -> str:
     """A file or class name stays text: it cannot break a line or steer a terminal."""
@@ -16,3 +18,11 @@ def points(share: float) -> str:
 
 def size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def fraction(option: str, text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"--{option} must be a number such as 0.1 or 8/255, not {text!r}") from None

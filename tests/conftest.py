@@ -14,17 +14,18 @@ from edgeproof.runtime import InputShape, RequirementError
 from edgeproof.runtime.engines import find_backend
 from edgeproof.runtime.schema import DataUse
 from edgeproof.train import Checkpoint, CheckpointInfo, save_checkpoint, train
-from edgeproof.train.models import ApodeConfig, DccEcnnConfig, build_model
-from edgeproof.train.recipes import PRESETS, Preset
+from edgeproof.train.models import build_model
+from edgeproof.train.presets import PRESETS
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
 # The real structures, at sizes that learn the sample in seconds.
 TINY = {
-    "apode": ApodeConfig(channels=16, groups=4, downsamplings=2, steps=4),
-    "dcc-ecnn": DccEcnnConfig(stem_channels=16, growth=8, depths=(1, 2, 3)),
+    "apode": {"channels": 16, "groups": 4, "steps": 4},
+    "dcc-ecnn": {"stem_channels": 16, "growth": 8, "depths": (1, 2, 3)},
 }
+REPEATABLE = {"device": "cpu", "precision": "fp32", "channels_last": True}
 GREY = InputShape(channels=1, height=28, width=28)
 
 
@@ -65,10 +66,9 @@ def sample():
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, config in TINY.items():
-            patch.setitem(PRESETS[name], "small", Preset(config, PRESETS[name]["small"].recipe))
-            train(name, data=SAMPLE, out=folder / f"{name}.safetensors", epochs=3, augment=False, device="cpu")
+    for name, size in TINY.items():
+        out = folder / f"{name}.safetensors"
+        train(name, data=SAMPLE, out=out, architecture=size, epochs=3, augmentation="none", validation=0, **REPEATABLE)
     return {name: folder / f"{name}.safetensors" for name in TINY}
 
 
@@ -121,6 +121,11 @@ def npz(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def few(npz, sample):
+    return npz(sample.train.items[:60], sample.train.labels[:60])
 
 
 @pytest.fixture

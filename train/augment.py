@@ -1,6 +1,7 @@
 """Each paper's augmentation, applied to a whole batch on its device."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,8 +11,6 @@ from ..perturb import gaussian_noise
 
 _GREY_SIGMAS = (50, 75, 100)
 _COLOUR_SIGMAS = (15, 25, 35)
-_MAX_SHIFT = 1 / 8
-_MAX_DEGREES = 15
 
 
 def add_noise(images: Tensor, generator: torch.Generator) -> Tensor:
@@ -21,19 +20,25 @@ def add_noise(images: Tensor, generator: torch.Generator) -> Tensor:
     return gaussian_noise(images, sigmas[(choice * len(sigmas)).long()] * (coin < 0.5), generator=generator)
 
 
-def crop_flip_rotate(images: Tensor, generator: torch.Generator) -> Tensor:
-    """DCC-ECNN's: a shift of up to an eighth of each side, a mirror, and a turn, in one resampling."""
+def crop_flip_rotate(
+    images: Tensor, generator: torch.Generator, *, shift: float = 1 / 8, degrees: float = 15
+) -> Tensor:
+    """DCC-ECNN's: a shift by a share of each side, a mirror, and a turn, in one resampling."""
     count, _, height, width = images.shape
     turn, mirror, across, down = 2 * torch.rand(4, count, generator=generator, device=images.device) - 1
-    angle, flip = turn * math.radians(_MAX_DEGREES), torch.where(mirror < 0, -1.0, 1.0)
+    angle, flip = turn * math.radians(degrees), torch.where(mirror < 0, -1.0, 1.0)
     cos, sin = angle.cos(), angle.sin()
     # The grid runs from -1 to 1 on both axes, hence the aspect ratio and the doubled shift.
-    top = [flip * cos, -sin * height / width, 2 * _MAX_SHIFT * across]
-    bottom = [flip * sin * width / height, cos, 2 * _MAX_SHIFT * down]
+    top = [flip * cos, -sin * height / width, 2 * shift * across]
+    bottom = [flip * sin * width / height, cos, 2 * shift * down]
     matrices = torch.stack(top + bottom, dim=1).view(count, 2, 3)
     grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
     # Nearest-neighbour, because interpolation would train on images blurrier than those served.
     return functional.grid_sample(images, grid, mode="nearest", align_corners=False)
 
 
-AUGMENTATIONS = {"noise": add_noise, "crop-flip-rotate": crop_flip_rotate}
+AUGMENTATIONS = {
+    "noise": add_noise,
+    "crop-flip-rotate": crop_flip_rotate,
+    "crop-flip": partial(crop_flip_rotate, shift=1 / 16, degrees=0),
+}

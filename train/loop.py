@@ -1,62 +1,124 @@
 """The training loop."""
 
 import math
+import time
+from collections.abc import Iterator
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from ..runtime.errors import InputError
-from ..runtime.progress import Progress
 from .augment import AUGMENTATIONS
+from .data import Images
+from .evaluate import Score, evaluate
+from .models import Model
+from .muon import Muon
+from .objective import Objective
 from .recipes import Recipe
+from .state import Epoch, Groups, Position
+from .team import Team
+
+_SHUFFLE, _MODEL, _IMAGES, _ATTACK, _VALIDATION = range(5)
 
 
-def as_input(pixels: Tensor) -> Tensor:
-    """NHWC uint8 as NCHW in [0, 1]: the tensor that the runtime makes of the same pixels."""
-    return pixels.permute(0, 3, 1, 2).contiguous() / 255
+class Loop:
+    def __init__(
+        self, model: Model, recipe: Recipe, classes: int, data: Images, validation: Images, seed: int, team: Team
+    ) -> None:
+        self._model, self._recipe, self._classes, self._seed, self._team = model, recipe, classes, seed, team
+        self._data, self._validation = data, validation
+        self._optimizers = _optimizers(model, recipe)
+        self.best: dict[str, Tensor] = {}
+        """The weights of the best epoch so far."""
+        self.batches = math.ceil(len(data) / recipe.batch_size)
+        self.total = recipe.epochs * self.batches
 
+    def run(self, position: Position) -> Iterator[None]:
+        """Advances `position`, and yields after each step, where a snapshot would resume exactly.
 
-def fit(model: nn.Module, pixels: Tensor, labels: Tensor, recipe: Recipe, *, seed: int, progress: Progress) -> None:
-    """Train in place, on the device that holds the model and the data."""
-    optimizer = _optimizer(model, recipe)
-    generator = torch.Generator(pixels.device).manual_seed(seed)
-    augment = AUGMENTATIONS.get(recipe.augmentation)
-    # Batches of nearly equal size: a last batch of two images would skew BatchNorm's statistics.
-    batches = math.ceil(len(pixels) / recipe.batch_size)
-    total = recipe.epochs * batches
-    model.train()
-    for epoch in range(recipe.epochs):
-        order = torch.randperm(len(pixels), generator=generator, device=pixels.device)
-        loss_sum = 0.0
-        for index, batch in enumerate(order.tensor_split(batches)):
-            step = epoch * batches + index
+        Raises `FloatingPointError` on a NaN.
+        """
+        objective = self._team.synchronised(Objective(self._model, self._recipe, self._classes))
+        begun = time.perf_counter() - position.seconds
+        for epoch in range(position.step // self.batches, self._recipe.epochs):
+            order = torch.randperm(len(self._data), generator=self._generator(_SHUFFLE, epoch))
+            self._model.train()
+            # Batches of nearly equal size: a last batch of two images would skew BatchNorm's statistics.
+            for rows in order.tensor_split(self.batches)[position.step % self.batches :]:
+                position.loss_sum += self._step(objective, self._team.share(rows), position)
+                position.step += 1
+                position.seconds = time.perf_counter() - begun
+                if position.step % self.batches == 0:
+                    self._end_epoch(position)
+                yield
+
+    def tensors(self) -> Groups:
+        groups = {"model": self._model.state_dict(), "best": self.best}
+        for number, optimizer in enumerate(self._optimizers):
+            groups |= {f"optimizer{number}/{index}": own for index, own in optimizer.state_dict()["state"].items()}
+        return groups
+
+    def restore(self, groups: Groups) -> None:
+        self._model.load_state_dict(groups["model"])
+        self.best = groups.get("best", {})
+        for number, optimizer in enumerate(self._optimizers):
+            prefix = f"optimizer{number}/"
+            state = {int(key.removeprefix(prefix)): own for key, own in groups.items() if key.startswith(prefix)}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            for parameter, own in optimizer.state.items():  # A file holds them channels-first.
+                own |= {k: torch.empty_like(parameter).copy_(v) for k, v in own.items() if v.shape == parameter.shape}
+
+    def _step(self, objective: torch.nn.Module, rows: Tensor, position: Position) -> float:
+        key, done, device = (position.step, self._team.rank), position.step / self.total, self._team.device
+        torch.manual_seed(self._seed_for(_MODEL, *key))  # Dropout and APODE's paths draw on the global generator.
+        images, labels = self._data.batch(rows)
+        if augment := AUGMENTATIONS.get(self._recipe.augmentation):
+            images = augment(images, self._generator(_IMAGES, *key, device=device))
+        with position.arithmetic.autocast(device):
+            loss = objective(images, labels, done, self._generator(_ATTACK, *key))
+        self._model.zero_grad()
+        loss.backward()
+        if not math.isfinite(value := self._team.mean(loss)):
+            raise FloatingPointError("the loss")
+        for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = recipe.rate_at(step / total)
-            images = as_input(pixels[batch])
-            loss = functional.cross_entropy(model(augment(images, generator) if augment else images), labels[batch])
-            optimizer.zero_grad()
-            loss.backward()
+                group["lr"] = self._recipe.rate_at(done)
             optimizer.step()
-            loss_sum += loss.item()
-            if not math.isfinite(loss_sum):
-                raise InputError(f"the loss became {loss_sum} in epoch {epoch + 1}: lower --learning-rate")
-            progress(
-                "training",
-                step + 1,
-                total,
-                f"epoch {epoch + 1}/{recipe.epochs}, loss {loss_sum / (index + 1):.3f}",
-            )
-    model.eval()
+        return value
+
+    def _end_epoch(self, position: Position) -> None:
+        self._model.eval()
+        if not all(tensor.isfinite().all() for tensor in self._model.state_dict().values()):
+            raise FloatingPointError("the weights")
+        epoch = Epoch(
+            number=len(position.history) + 1,
+            seconds=position.seconds,
+            learning_rate=self._recipe.rate_at((position.step - 1) / self.total),
+            loss=position.loss_sum / self.batches,
+            validation=self._team.from_leader(self._validate),
+        )
+        best = position.history[position.best_epoch - 1].validation if position.history else None
+        if best is None or epoch.validation is None or epoch.validation.merit >= best.merit:
+            position.best_epoch = epoch.number
+            self.best = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
+        position.history.append(epoch)
+        position.loss_sum = 0
+
+    def _validate(self) -> Score | None:
+        torch.manual_seed(self._seed_for(_VALIDATION))  # Every epoch meets the same paths.
+        return evaluate(self._model, self._validation, self._recipe.adversarial) if len(self._validation) else None
+
+    def _seed_for(self, *key: int) -> int:
+        return int(np.random.SeedSequence(self._seed, spawn_key=key).generate_state(1)[0])
+
+    def _generator(self, *key: int, device: torch.device | str = "cpu") -> torch.Generator:
+        return torch.Generator(device).manual_seed(self._seed_for(*key))
 
 
-@torch.no_grad()
-def accuracy(model: nn.Module, pixels: Tensor, labels: Tensor) -> float:
-    predictions = torch.cat([model(as_input(batch)).argmax(dim=1) for batch in pixels.split(128)])
-    return (predictions == labels).sum().item() / len(labels)
-
-
-def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def _optimizers(model: Model, recipe: Recipe) -> list[torch.optim.Optimizer]:
     if recipe.optimizer == "adam":
-        return torch.optim.Adam(model.parameters(), weight_decay=recipe.weight_decay)
-    return torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=recipe.weight_decay)
+        return [torch.optim.Adam(model.parameters(), weight_decay=recipe.weight_decay)]
+    if recipe.optimizer == "sgd":
+        return [torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=recipe.weight_decay)]
+    kernels, others = ([p for p in model.parameters() if (p.ndim == 4) is wanted] for wanted in (True, False))
+    return [Muon(kernels, weight_decay=recipe.weight_decay), torch.optim.Adam(others)]

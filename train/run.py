@@ -1,128 +1,197 @@
 """From a data set to a checkpoint."""
 
+import hashlib
+import math
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import ValidationError
-from torch import Tensor
+from typing_extensions import Unpack
 
-from ..datasets import Fingerprints, Split, load_dataset
-from ..runtime.errors import InputError, RequirementError, describe
-from ..runtime.progress import Progress, silent
-from ..runtime.schema import InputShape
+from ..datasets import Dataset, Fingerprints, Split, load_dataset
+from ..runtime.errors import InputError, describe
+from ..runtime.progress import Progress, Remark, silent
+from .arithmetic import Arithmetic, fastest
 from .checkpoint import Checkpoint, CheckpointInfo, check_destination, save_checkpoint
-from .loop import accuracy, as_input, fit
+from .data import Images, input_shape
+from .evaluate import evaluate
+from .loop import Loop
+from .metrics import write_log, write_plot
 from .models import build_model
-from .recipes import Recipe, find_preset
+from .options import TrainOptions, configure, gather, recipe_for
+from .presets import find_preset
+from .state import Epoch, Position, Snapshot, load_snapshot, save_snapshot
+from .team import Team, assemble
 
-# Both models were designed for thumbnails, and a full-size photo would take them hours an epoch.
-_LARGEST_NATIVE_SIDE = 96
-_DEFAULT_SIDE = 32
+SAVE_SECONDS = 20
+"""The most work that a kill loses."""
+_MOST_VALIDATION = 1000
+_LEAST_VALIDATION = 50
+"""Fewer would pick an epoch by chance."""
 
 
 @dataclass(frozen=True)
 class TrainResult:
     checkpoint: Path
+    log: Path
+    plot: Path
     info: CheckpointInfo
     parameters: int
     device: str
+    rank: int
+    processes: int
+    arithmetic: Arithmetic
     seconds: float
+    history: tuple[Epoch, ...]
+    best_epoch: int
     test_images: int
     test_accuracy: float | None
     """None when the data was too small to hold any image out."""
 
 
 def train(
-    model: str,
+    model: str | None = None,
     *,
-    data: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    preset: str = "small",
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
-    augment: bool = True,
-    size: int | None = None,
-    seed: int = 0,
-    device: str | None = None,
+    config: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: Progress = silent,
+    remark: Remark = lambda line: None,
+    **given: Unpack[TrainOptions],
 ) -> TrainResult:
-    """Train "apode" or "dcc-ecnn" and write its checkpoint. Options left at None follow the preset."""
-    start, out = time.perf_counter(), Path(out)
-    chosen, where = find_preset(model, preset), _find_device(device)
+    """Train a model and write its checkpoint. `config` is a TOML file of options. A run that was stopped resumes."""
+    model, options = gather(model, None if config is None else Path(config), given)
+    preset, out = find_preset(model, options.get("preset", "small")), Path(options.get("out", ""))
+    architecture, seed = configure(preset, options), options.get("seed", 0)
     check_destination(out, force=force)
-    dataset = load_dataset(data).with_test_split(seed)
-    if len(np.unique(dataset.train.labels)) < 2:
-        raise InputError(f"{data} has training images of only one class, and a classifier needs two")
-    overrides = {
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "augmentation": None if augment else "none",
-    }
-    try:
-        given = {name: value for name, value in overrides.items() if value is not None}
-        recipe = Recipe.model_validate(chosen.recipe_for(len(dataset.train)).model_dump() | given)
-        shape = _input_shape(dataset.train, size)
-    except ValidationError as error:
-        raise InputError(describe(error)) from error
-    info = CheckpointInfo(
-        model=chosen.config,
-        input=shape,
-        classes=dataset.classes,
-        training=dataset.use(len(dataset.train)),
-        recipe=recipe,
-        seed=seed,
-    )
-
-    # Weights, dropout and APODE's paths draw on torch's global generator, which the caller gets back unchanged.
-    with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
+    # Training seeds torch's global generator, which the caller gets back unchanged.
+    with assemble(options.get("device")) as team, torch.random.fork_rng(range(torch.cuda.device_count())):
+        if not team.leads:
+            progress, remark = silent, lambda line: None
+        dataset = load_dataset(options.get("data", ""), progress=progress).with_test_split(seed)
+        splits = _splits(dataset, options.get("validation"), seed)
+        try:
+            shape = input_shape(dataset.train, options.get("size"))
+        except ValidationError as error:
+            raise InputError(describe(error)) from error
+        info = CheckpointInfo(
+            model=architecture,
+            input=shape,
+            classes=dataset.classes,
+            training=dataset.use(len(splits[0])),
+            validation_images=len(splits[1]),
+            recipe=recipe_for(preset, options, len(splits[0])),
+            seed=seed,
+        )
         torch.manual_seed(seed)
-        network = build_model(info.model, shape, len(info.classes))
-        network.to(where, memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
-        pixels, labels = _tensors(dataset.train, shape, where)
-        # Decoded before training, so that a broken test image cannot cost a finished run.
-        test = _tensors(dataset.test, shape, where) if dataset.test else None
-        network.normalize.fit(as_input(pixels[dataset.train.order(seed)[:1000].tolist()]))
-        fit(network, pixels, labels, recipe, seed=seed, progress=progress)
-        fingerprints = Fingerprints()
-        fingerprints.add(pixels.cpu().numpy())
-        save_checkpoint(Checkpoint(info, network, fingerprints), out, force=force)
-        test_accuracy = accuracy(network, *test) if test else None
+        network = build_model(architecture, shape, len(info.classes)).to(team.device)
+        # All are decoded now, so that a broken test image cannot cost a finished run.
+        data, validation, test = (Images.decode(split, shape, team.device, out, progress) for split in splits)
+        network.normalize.fit(data.batch(torch.randperm(len(data))[: max(16, 2**20 // math.prod(shape.hwc))])[0])
+        loop, files = Loop(network, info.recipe, len(info.classes), data, validation, seed, team), _Files(out)
+
+        run = _identity(info, options, team, data, validation)
+        resumed = team.from_leader(lambda: load_snapshot(files.snapshot, run, force=force))
+        batch, _ = data.batch(team.share(torch.arange(min(len(data), info.recipe.batch_size))))
+        wishes = {"precision": options.get("precision"), "channels_last": options.get("channels_last")}
+        position = (
+            resumed[0]
+            if resumed
+            else Position(arithmetic=team.from_leader(lambda: fastest(network, batch, steps=loop.total, **wishes)))
+        )
+        position.arithmetic.arrange(network)
+        if resumed:
+            loop.restore(resumed[1])
+            remark(f"Resuming at step {position.step:,} of {loop.total:,}, from {files.snapshot}")
+        _follow(loop, position, run, files if team.leads else None, progress)
+
+        network.load_state_dict(loop.best)
+        network.eval()
+        if team.leads:
+            fingerprints = Fingerprints()
+            for seen in (data, validation):
+                fingerprints.add(seen.pixels)
+            files.write_metrics(position)
+            save_checkpoint(Checkpoint(info, network, fingerprints), out, force=force)
+            files.snapshot.unlink(missing_ok=True)
+        torch.manual_seed(seed)
+        test_accuracy = team.from_leader(lambda: evaluate(network, test).accuracy if len(test) else None)
 
     return TrainResult(
         checkpoint=out,
+        log=files.log,
+        plot=files.plot,
         info=info,
         parameters=sum(parameter.numel() for parameter in network.parameters()),
-        device=str(where),
-        seconds=time.perf_counter() - start,
-        test_images=len(dataset.test or ()),
+        device=str(team.device),
+        rank=team.rank,
+        processes=team.size,
+        arithmetic=position.arithmetic,
+        seconds=position.seconds,
+        history=tuple(position.history),
+        best_epoch=position.best_epoch,
+        test_images=len(test),
         test_accuracy=test_accuracy,
     )
 
 
-def _find_device(name: str | None) -> torch.device:
-    if name not in (None, "cpu", "cuda"):
-        raise InputError(f"there is no device {name!r}; choose from: cpu, cuda")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise RequirementError("CUDA was asked for, but this PyTorch finds no GPU")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+class _Files:
+    """Those that stand beside the checkpoint."""
+
+    def __init__(self, out: Path) -> None:
+        stem = out.name.removesuffix(".safetensors")
+        self.snapshot, self.log, self.plot = (
+            out.with_name(f"{stem}.{end}") for end in ("unfinished", "metrics.csv", "metrics.png")
+        )
+
+    def write_metrics(self, position: Position) -> None:
+        if position.history:
+            write_log(self.log, position.history)
+            write_plot(self.plot, position.history, position.best_epoch)
 
 
-def _input_shape(split: Split, size: int | None) -> InputShape:
-    shapes = split.native_shapes()
-    (height, width), *other_sizes = {shape[:2] for shape in shapes}
-    if size is not None:
-        height = width = size
-    elif other_sizes or max(height, width) > _LARGEST_NATIVE_SIDE:
-        height = width = _DEFAULT_SIDE
-    return InputShape(channels=1 if all(shape[2] == 1 for shape in shapes) else 3, height=height, width=width)
+def _splits(dataset: Dataset, validation: int | None, seed: int) -> tuple[Split, Split, Split]:
+    """For training, for picking the epoch, and for the last word."""
+    count = len(dataset.train)
+    if len(np.unique(dataset.train.labels)) < 2:
+        raise InputError(f"{dataset.name} has training images of only one class, and a classifier needs two")
+    if validation is None:
+        validation = min(_MOST_VALIDATION, count // 10) if count // 10 >= _LEAST_VALIDATION else 0
+    if validation > count // 2:
+        raise InputError(f"validation may take up to half of the {count:,} training images, not {validation:,}")
+    return *dataset.train.divided(validation / count, seed), dataset.test or dataset.train[:0]
 
 
-def _tensors(split: Split, shape: InputShape, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.tensor(split.pixels(shape), device=device), torch.tensor(split.labels, device=device)
+def _identity(info: CheckpointInfo, options: TrainOptions, team: Team, *data: Images) -> dict[str, Any]:
+    digest, described = hashlib.sha256(), info.model_dump(mode="json", exclude={"training"})
+    for part in data:
+        for image in part.pixels:
+            digest.update(image.tobytes())
+        digest.update(part.labels.numpy().tobytes())
+    wishes = {key: options.get(key) for key in ("precision", "channels_last")}
+    return described.pop("recipe") | described | wishes | {"data": digest.hexdigest(), "process_count": team.size}
+
+
+def _follow(loop: Loop, position: Position, run: dict[str, Any], files: _Files | None, progress: Progress) -> None:
+    """Run the loop to its end, showing its progress and saving it now and then."""
+    saved, plotted, epochs = time.monotonic(), 0, loop.total // loop.batches
+    try:
+        for _ in loop.run(position):
+            within = position.step % loop.batches
+            loss = position.loss_sum / within if within else position.history[-1].loss
+            detail = f"epoch {math.ceil(position.step / loop.batches)}/{epochs}, loss {loss:.3f}"
+            progress("training", position.step, loop.total, detail)
+            if files and time.monotonic() - saved >= SAVE_SECONDS:
+                save_snapshot(files.snapshot, Snapshot(run=run, position=position), loop.tensors())
+                if plotted != (plotted := len(position.history)):
+                    files.write_metrics(position)
+                saved = time.monotonic()
+    except FloatingPointError as error:
+        raise InputError(
+            f"{error} became NaN or infinite in epoch {len(position.history) + 1}, at step {position.step + 1:,}: "
+            f"lower --learning-rate{' or give --precision fp32' * (position.arithmetic.precision != 'fp32')}"
+        ) from error

@@ -17,7 +17,7 @@ from edgeproof.runtime.bundle import sha256
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.probes import probe_images
 from edgeproof.train import load_checkpoint
-from edgeproof.train.recipes import PRESETS, Preset
+from edgeproof.train.presets import PRESETS, Preset
 
 
 @pytest.mark.parametrize(("model", "folder"), [("apode", "mnist"), ("dcc-ecnn", "cifar10")])
@@ -28,7 +28,9 @@ def test_the_whole_chain_on_real_data(cli, test_data, npz, tmp_path, model, fold
         tmp_path / "bündle 1",
     )
     part = npz(dataset.train.items[:2500], dataset.train.labels[:2500])
-    code, out, _ = cli("train", model, "--data", part, "--out", checkpoint, "--epochs", 3, "--no-augment", "--json")
+    code, out, _ = cli(
+        "train", model, "--data", part, "--out", checkpoint, "--epochs", 3, "--augmentation", "none", "--json"
+    )
     assert code == 0
     assert json.loads(out)["test_accuracy"] > 0.25
 

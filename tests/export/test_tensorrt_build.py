@@ -12,7 +12,7 @@ from edgeproof.export import export
 from edgeproof.runtime import Bundle, InputShape
 from edgeproof.runtime.engines.driver import Gpu
 from edgeproof.runtime.engines.tensorrt.build import logger, plan_for
-from edgeproof.train.recipes import PRESETS
+from edgeproof.train.presets import PRESETS
 
 if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
     pytest.skip("tensorrt-rtx is installed on x86-64 Linux only", allow_module_level=True)

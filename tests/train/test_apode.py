@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from torchdiffeq import odeint
 
 from edgeproof.train.models import Apode, ApodeConfig
+from edgeproof.train.presets import PRESETS
 
 
 def small(**options):
@@ -14,14 +16,14 @@ def small(**options):
 def record_calls(model):
     calls = []
     for index, function in enumerate(model.functions):
-        function.register_forward_pre_hook(lambda _, inputs, index=index: calls.append((index, float(inputs[0]))))
+        function.register_forward_pre_hook(lambda _, inputs, index=index: calls.append((index, inputs[0].item())))
     return calls
 
 
-def test_one_function_with_stem_and_head_has_the_published_parameter_count():
-    model = Apode(ApodeConfig(), 1, 10)
-    del model.functions[1]
-    assert sum(parameter.numel() for parameter in model.parameters()) == 142_410
+@pytest.mark.parametrize(("name", "published"), [("odenet", 142_410), ("tisode", 141_130)])
+def test_the_published_parameter_counts(name, published):
+    model = Apode(PRESETS[name]["paper"].config, 1, 10)
+    assert sum(parameter.numel() for parameter in model.parameters()) == published
 
 
 @pytest.mark.parametrize(("p", "used"), [(1.0, 0), (0.0, 1)])
@@ -58,3 +60,65 @@ def test_gradients_reach_only_the_functions_on_the_path():
     model(torch.rand(2, 1, 28, 28), [1, 1, 1]).sum().backward()
     assert all(parameter.grad is None for parameter in model.functions[0].parameters())
     assert model.functions[1].first.conv.weight.grad.abs().sum() > 0
+
+
+def test_multi_apode_draws_each_function_with_its_own_probability():
+    model = small(probabilities=(0.1, 0.0, 0.6, 0.3), steps=1000)
+    assert np.bincount(model.draw_path()) / 1000 == pytest.approx([0.1, 0, 0.6, 0.3], abs=0.04)
+
+
+def test_apode_star_has_only_its_members_paths():
+    model = small(members=3)
+    assert {tuple(model.draw_path()) for _ in range(60)} == set(map(tuple, model.member_paths.tolist()))
+    assert len(model.member_paths.unique(dim=0)) == 3
+
+
+def test_the_ode_ensemble_averages_two_plain_odes():
+    ensemble, apode, images = small(ensemble=True), small(), torch.rand(2, 1, 28, 28)
+    torch.testing.assert_close(ensemble(images), (apode(images, [0] * 20) + apode(images, [1] * 20)) / 2)
+
+
+@pytest.mark.parametrize("steps", [5, 20])
+def test_a_neural_sde_with_no_drift_is_a_brownian_motion(steps):
+    model, ends = small(noise=0.3, probabilities=(1,), steps=steps), []
+    torch.nn.init.zeros_(model.functions[0].second.norm.weight)
+    model.head.register_forward_pre_hook(lambda _, inputs: ends.append(inputs[0]))
+    model(images := torch.rand(50, 1, 28, 28))
+    assert (ends[0] - model.stem(images)).std().item() == pytest.approx(0.3, rel=0.03)
+
+
+def test_tisodes_penalty_sums_the_late_steps_and_starts_after_a_twentieth_of_the_run():
+    model = small(probabilities=(1,), time_channel=False, steady_state=0.01).double()
+    images, labels = torch.rand(3, 1, 28, 28).double(), torch.arange(3)
+    z, moved = model.stem(images), 0
+    for step in range(30):
+        slope = model.functions[0](None, z)
+        z, moved = z + 0.05 * slope, moved + (step >= 18) * 0.05 * slope.abs()
+    plain = functional.cross_entropy(model(images), labels)
+    torch.testing.assert_close(model.training_pass(images, labels, 0.04)[1], plain)
+    torch.testing.assert_close(model.training_pass(images, labels, 0.05)[1], plain + 0.01 * moved.mean())
+
+
+@pytest.mark.parametrize("solver", ["midpoint", "heun3", "rk4", "dopri5", "bosh3"])
+@torch.no_grad()
+def test_other_solvers_equal_solving_each_interval_by_itself(solver):
+    model, path = small(steps=5, solver=solver, tolerance=1e-6).double(), [0, 1, 1, 0, 1]
+    z = model.stem(images := torch.rand(1, 1, 12, 12).double())
+    for step, choice in enumerate(path):
+        times = torch.tensor([step, step + 1]).double() / 5
+        z = odeint(model.functions[choice], z, times, method=solver, rtol=1e-6, atol=1e-6)[-1]
+    torch.testing.assert_close(model(images, path), model.head(z), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["euler", "rk4", "dopri5"])
+def test_the_adjoint_method_walks_the_same_path_backwards(solver):
+    path, images, gradients = [0, 1, 1, 0, 0, 0, 1, 0, 1, 1], torch.rand(2, 1, 12, 12), []
+    for adjoint in (False, True):
+        model = small(steps=10, solver=solver, adjoint=adjoint).train()
+        calls, total = record_calls(model), model(images, path).square().sum()
+        calls.clear()
+        total.backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.functions.parameters()]))
+    assert functional.cosine_similarity(*gradients, dim=0) > 0.97
+    if solver == "euler":
+        assert [index for index, _ in calls] == path[::-1]

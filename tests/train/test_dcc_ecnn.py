@@ -23,3 +23,12 @@ def test_the_paper_preset_has_2_7_million_parameters_and_shrinks_cifar_to_8x8():
     model = DccEcnn(DccEcnnConfig(), 3, 10)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == 2.7
     assert model.stem(torch.rand(1, 3, 32, 32)).shape == (1, 64, 8, 8)
+
+
+def test_without_cross_connections_a_path_reads_only_its_own():
+    model = DccEcnn(DccEcnnConfig(stem_channels=8, growth=4, depths=(1, 2, 3), cross_connected=False), 3, 10)
+    seen = []
+    model.stages[1].paths[0].register_forward_hook(lambda *call: seen.append(call[2]))
+    model(torch.rand(2, 3, 32, 32))
+    seen[0].sum().backward()
+    assert [next(path.parameters()).grad is not None for path in model.stages[0].paths] == [True, False, False]

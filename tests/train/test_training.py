@@ -8,18 +8,14 @@ from edgeproof.runtime import InputError, RequirementError
 from edgeproof.runtime.images import to_batch
 from edgeproof.train import load_checkpoint, train
 from edgeproof.train.augment import add_noise, crop_flip_rotate
-from edgeproof.train.loop import accuracy, as_input
-from edgeproof.train.recipes import PRESETS
-
-
-@pytest.fixture
-def few(npz, sample):
-    return npz(sample.train.items[:60], sample.train.labels[:60])
+from edgeproof.train.data import as_input
+from edgeproof.train.presets import PRESETS
 
 
 def test_training_learns_and_the_checkpoint_describes_it(checkpoints, model_name, sample):
     checkpoint = load_checkpoint(checkpoints[model_name])
-    assert accuracy(checkpoint.model, torch.tensor(sample.test.items), torch.tensor(sample.test.labels)) > 0.65
+    answers = checkpoint.model(as_input(torch.tensor(sample.test.items))).argmax(dim=1)
+    assert (answers.numpy() == sample.test.labels).mean() > 0.65
     assert checkpoint.info.classes == sample.classes
     assert checkpoint.fingerprints.contains(sample.train.items).all()
     assert not checkpoint.fingerprints.contains(sample.test.items).any()
@@ -59,7 +55,13 @@ def test_photos_of_mixed_sizes_train_at_one_size(tmp_path):
         ({"epochs": 0}, "epochs"),
         ({"size": 8}, "at least 16 pixels"),
         ({"preset": "huge"}, "no preset"),
-        ({"learning_rate": 1e30, "epochs": 5}, "lower --learning-rate"),
+        ({"learning_rate": 1e30, "epochs": 5}, "became NaN or infinite in epoch .*lower --learning-rate"),
+        ({"adversarial": 8}, "did you mean 8/255"),
+        ({"adversarial": "-0.1"}, "adversarial: .*greater than 0"),
+        ({"method": "trades"}, "give --adversarial"),
+        ({"validation": 40}, "up to half"),
+        ({"epoch": 1}, "epoch: Extra inputs"),
+        ({"architecture": {"solver": "rk4"}}, "dcc-ecnn's architecture: solver"),
     ],
 )
 def test_bad_options_are_refused_and_nothing_is_written(few, tmp_path, options, message):

@@ -7,12 +7,30 @@ from pydantic import Field
 from ...runtime.errors import InputError
 from ...runtime.schema import InputShape
 from .apode import Apode, ApodeConfig
+from .convnet import ConvNet, ConvNetConfig
 from .dcc_ecnn import DccEcnn, DccEcnnConfig
+from .parts import Model
+from .stable_odes import Sodef, SodefConfig, Sonet, SonetConfig
 
-__all__ = ["Apode", "ApodeConfig", "DccEcnn", "DccEcnnConfig", "Model", "ModelConfig", "build_model"]
+__all__ = [
+    "Apode",
+    "ApodeConfig",
+    "ConvNet",
+    "ConvNetConfig",
+    "DccEcnn",
+    "DccEcnnConfig",
+    "Model",
+    "ModelConfig",
+    "SodefConfig",
+    "SonetConfig",
+    "build_model",
+]
 
-Model = Apode | DccEcnn
-ModelConfig = Annotated[ApodeConfig | DccEcnnConfig, Field(discriminator="name")]
+ModelConfig = Annotated[
+    ApodeConfig | SodefConfig | SonetConfig | DccEcnnConfig | ConvNetConfig, Field(discriminator="name")
+]
+
+_CLASSES = {ApodeConfig: Apode, SodefConfig: Sodef, SonetConfig: Sonet, DccEcnnConfig: DccEcnn, ConvNetConfig: ConvNet}
 
 
 def build_model(config: ModelConfig, shape: InputShape, classes: int) -> Model:
@@ -21,6 +39,4 @@ def build_model(config: ModelConfig, shape: InputShape, classes: int) -> Model:
             f"{config.name} needs images of at least {config.min_side} pixels a side, "
             f"not {shape.width}x{shape.height}: enlarge them with --size"
         )
-    if isinstance(config, ApodeConfig):
-        return Apode(config, shape.channels, classes)
-    return DccEcnn(config, shape.channels, classes)
+    return _CLASSES[type(config)](config, shape.channels, classes)

@@ -7,43 +7,31 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ...runtime.schema import Record
-from .normalize import Normalize
+from .parts import Model, PoolingStem, conv3x3, norm_relu, pooled_head
 
 T = TypeVar("T")
 
 
-class DccEcnnConfig(Record):
-    name: Literal["dcc-ecnn"] = "dcc-ecnn"
-    stem: Literal["7x7", "3x3"] = "7x7"
-    """The paper's stem quarters each side. "3x3" has stride 1 and no pooling."""
-    stem_channels: int = Field(default=64, ge=1, le=4096)
+class DccEcnnConfig(PoolingStem):
+    name: Literal["dcc-ecnn", "densenet", "dense-ensemble"] = "dcc-ecnn"
     growth: int = Field(default=32, ge=1, le=1024)
-    depths: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(4, 6, 8), min_length=2, max_length=8)
+    depths: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(4, 6, 8), min_length=1, max_length=8)
     """Layers in each block, one number for each path."""
-    blocks: int = Field(default=2, ge=1, le=8)
-    dropout: float = Field(default=0.2, ge=0, lt=1)
+    cross_connected: bool = True
+    final_norm: bool = False
+    """Whether BatchNorm and ReLU come before the last pooling, as they do in DenseNet but not in the paper."""
 
-    @property
-    def min_side(self) -> int:
-        # Leaves the last block 2x2, so that BatchNorm has statistics even for a batch of one.
-        return (4 if self.stem == "7x7" else 1) * 2**self.blocks
-
-
-def with_neighbours(paths: Sequence[T]) -> list[tuple[T, T]]:
-    """The cross-connections: 1+2, 2+3, 3+1."""
-    return [(own, paths[(index + 1) % len(paths)]) for index, own in enumerate(paths)]
+    def sources(self, paths: Sequence[T]) -> list[tuple[T, ...]]:
+        """What each path's next block reads. The cross-connections are 1+2, 2+3 and 3+1."""
+        if not self.cross_connected:
+            return [(own,) for own in paths]
+        return [(own, paths[(index + 1) % len(paths)]) for index, own in enumerate(paths)]
 
 
 class DenseLayer(nn.Module):
     def __init__(self, channels: int, config: DccEcnnConfig) -> None:
         super().__init__()
-        self.grow = nn.Sequential(
-            nn.BatchNorm2d(channels),
-            nn.ReLU(),
-            nn.Conv2d(channels, config.growth, 3, padding=1, bias=False),
-            nn.Dropout(config.dropout),
-        )
+        self.grow = nn.Sequential(*norm_relu(channels), conv3x3(channels, config.growth), nn.Dropout(config.dropout))
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.cat([features, self.grow(features)], dim=1)
@@ -69,41 +57,27 @@ class Stage(nn.Module):
         return [path(features) for path, features in zip(self.paths, inputs, strict=True)]
 
 
-class DccEcnn(nn.Module):
+class DccEcnn(Model):
     def __init__(self, config: DccEcnnConfig, in_channels: int, classes: int) -> None:
-        super().__init__()
+        super().__init__(in_channels)
         self.config = config
-        self.normalize = Normalize(in_channels)
-        self.stem = _stem(config, in_channels)
+        self.stem = config.build_stem(in_channels)
         stages: list[Stage] = []
         widths = [config.stem_channels] * len(config.depths)
         for block in range(1, config.blocks + 1):
             stages.append(Stage(widths, config, last=block == config.blocks))
-            widths = [own + neighbour for own, neighbour in with_neighbours(stages[-1].widths)]
+            widths = list(map(sum, config.sources(stages[-1].widths)))
         self.stages = nn.ModuleList(stages)
-        self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(sum(stages[-1].widths), classes))
+        joined = sum(stages[-1].widths)
+        self.head = pooled_head(joined, classes, *(norm_relu(joined) if config.final_norm else ()))
 
     def forward(self, images: Tensor) -> Tensor:
         first, *later = self.stages
         outputs = first([self.stem(self.normalize(images))] * len(self.config.depths))
         for stage in later:
-            outputs = stage([torch.cat(pair, dim=1) for pair in with_neighbours(outputs)])
+            outputs = stage([torch.cat(sources, dim=1) for sources in self.config.sources(outputs)])
         return self.head(torch.cat(outputs, dim=1))
 
 
-def _stem(config: DccEcnnConfig, in_channels: int) -> nn.Sequential:
-    if config.stem == "3x3":
-        return nn.Sequential(nn.Conv2d(in_channels, config.stem_channels, 3, padding=1, bias=False))
-    return nn.Sequential(
-        nn.Conv2d(in_channels, config.stem_channels, 7, stride=2, padding=3, bias=False),
-        nn.MaxPool2d(3, stride=2, padding=1),
-    )
-
-
 def _transition(channels: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.BatchNorm2d(channels),
-        nn.ReLU(),
-        nn.Conv2d(channels, channels // 2, 1, bias=False),
-        nn.AvgPool2d(2),
-    )
+    return nn.Sequential(*norm_relu(channels), nn.Conv2d(channels, channels // 2, 1, bias=False), nn.AvgPool2d(2))

@@ -7,9 +7,9 @@ from collections import deque
 from functools import cache
 from typing import Any
 
+from ...cache import CacheEntry
 from ...errors import InputError, RequirementError, describe, missing_extra
 from ..driver import Gpu
-from .cache import CacheEntry
 
 BATCH_PROFILE = (1, 8, 32)
 """The smallest batch, the one that kernels are tuned for, and the largest."""
@@ -57,10 +57,12 @@ def plan_for(trt: Any, gpu: Gpu, model: bytes, *, rebuild: bool = False) -> byte
         "gpu": [gpu.name, gpu.capability],
         "flags": _FLAGS,
     }
-    entry = CacheEntry("plan", machine | {"onnx": hashlib.sha256(model).hexdigest(), "profile": BATCH_PROFILE})
+    entry = CacheEntry(
+        "tensorrt", "plan", machine | {"onnx": hashlib.sha256(model).hexdigest(), "profile": BATCH_PROFILE}
+    )
     plan = None if rebuild else entry.read()
     if plan is None:
-        entry.write(plan := _build(trt, gpu, model, CacheEntry("timings", machine)))
+        entry.write(plan := _build(trt, gpu, model, CacheEntry("tensorrt", "timings", machine)))
     return plan
 
 

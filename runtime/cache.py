@@ -1,4 +1,4 @@
-"""Built engines and kernel timings, kept between runs. Anything doubtful is a miss."""
+"""What is kept between runs because it is slow to make again. Anything doubtful is a miss."""
 
 import hashlib
 import json
@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ...atomic import write_file
+from .atomic import write_file
 
 
 class CacheEntry:
     """A file that starts with a digest of its key and its content, so that it cannot pass for another's."""
 
-    def __init__(self, kind: str, key: Mapping[str, object]) -> None:
+    def __init__(self, folder: str, kind: str, key: Mapping[str, object]) -> None:
         self._key = json.dumps(key, sort_keys=True).encode()
-        self.file = cache_folder() / f"{hashlib.sha256(self._key).hexdigest()[:32]}.{kind}"
+        self.file = cache_folder() / folder / f"{hashlib.sha256(self._key).hexdigest()[:32]}.{kind}"
 
     def read(self) -> bytes | None:
         try:
@@ -36,4 +36,4 @@ class CacheEntry:
 
 def cache_folder() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path's raises.)
-    return Path(os.environ.get("EDGEPROOF_CACHE") or shared / "edgeproof") / "tensorrt"
+    return Path(os.environ.get("EDGEPROOF_CACHE") or shared / "edgeproof")

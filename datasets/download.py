@@ -7,6 +7,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+import time
 import urllib.request
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from ..runtime.progress import Progress
 _CHUNK = 2**20
 _LARGEST_FILE = 4 * 2**30
 _TIMEOUT_SECONDS = 60
+_ABANDONED_SECONDS = 24 * 3600
 _RECEIPT = "checksums.json"
 
 
@@ -84,6 +86,10 @@ def fetch(name: str, progress: Progress) -> Path:
     if _is_whole(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in folder.parent.glob(f".{name}.*"):  # What a killed download left.
+        with suppress(OSError):
+            if time.time() - abandoned.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(abandoned)
     with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=folder.parent) as scratch:
         staged, url = Path(scratch, name), f"{mirror.rstrip('/')}/{name}" if mirror else source.url
         staged.mkdir()
@@ -94,9 +100,11 @@ def fetch(name: str, progress: Progress) -> Path:
             if source.members:
                 _unpack(staged / file, source.members)
         (staged / _RECEIPT).write_text(json.dumps({file.name: _md5(file) for file in staged.iterdir()}))
-        if not _is_whole(folder):  # Another process may have fetched it in the meantime.
-            shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):
+        try:
+            staged.rename(folder)
+        except OSError:  # It is there already: damaged, or just fetched by another process.
+            if not _is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
                 staged.rename(folder)
     return folder
 

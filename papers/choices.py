@@ -11,7 +11,7 @@ from edgeproof.runtime.manifest import REFERENCE
 
 from .command import parser_for, run, save_plot, table
 from .intervals import Estimate, estimate
-from .scales import NARROW, SEEDS, SHORT_RUN, Run
+from .scales import FULL_RUN, NARROW, SEEDS, SHORT_RUN, Run
 from .trials import Trial
 
 _SWEEP = (0, 0.25, 0.5, 0.75, 1)
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=len(SEEDS))
     parser.add_argument("--images", type=int, default=1000, help="test images")
     given = parser.parse_args(arguments)
-    options = {"preset": "paper"} if given.paper else SHORT_RUN | {"epochs": 3}
+    options = dict(FULL_RUN) if given.paper else SHORT_RUN | {"epochs": 3}
     options |= {"epochs": given.epochs} if given.epochs else {}
     size, seeds = {} if given.paper else NARROW, range(given.seeds)
 

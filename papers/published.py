@@ -38,6 +38,8 @@ APODE_TABLE_1 = {
     },
 }
 
+APODE_ARC = "The paper has APODE\\* 0.6 points above APODE under PGD, and its method 3.7 above ODENet under ARC."
+
 # Tables I and IV: the error under noise, under blur, and under all corruptions.
 DCC_CORRUPTIONS = {
     "resnet": (31.2, 29.8, 35.4),

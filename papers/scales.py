@@ -69,8 +69,9 @@ class Family:
                         yield Run(model, data, seed, options, self.images)
 
 
+FULL_RUN = {"preset": "paper", "precision": "fp32"}
 # So short a run gets much further with Muon than with the papers' optimisers.
-SHORT_RUN = {"preset": "small", "optimizer": "muon", "learning_rate": 0.01, "weight_decay": 0.1}
+SHORT_RUN = {"preset": "small", "precision": "fp32", "optimizer": "muon", "learning_rate": 0.01, "weight_decay": 0.1}
 NARROW = {"channels": 16, "groups": 4}
 
 # Each has within 5% of DCC-ECNN's 118,330 parameters.
@@ -85,8 +86,8 @@ _DENSE_SIZES = {
 
 SCALES = {
     "paper": {
-        "apode": Family(tuple(ODE_MODELS), ("mnist", "svhn", "cifar10"), {"preset": "paper"}, 10_000, arc_images=1000),
-        "dcc-ecnn": Family(tuple(DENSE_MODELS), ("cifar10", "cifar100"), {"preset": "paper"}, 10_000),
+        "apode": Family(tuple(ODE_MODELS), ("mnist", "svhn", "cifar10"), FULL_RUN, 10_000, arc_images=1000),
+        "dcc-ecnn": Family(tuple(DENSE_MODELS), ("cifar10", "cifar100"), FULL_RUN, 10_000),
     },
     "reduced": {
         "apode": Family(

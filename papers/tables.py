@@ -21,6 +21,7 @@ Trials = dict[str, list[Trial]]
 
 _NAMES = ODE_MODELS | DENSE_MODELS
 _UNDER_ARC = ("odenet", "apode", "apode-star")
+_WHOLE_SPLIT = 10_000
 _SMALL_EPS = 2 / 255
 """At the paper's eps an audit leaves these models next to nothing, and so cannot tell them apart."""
 
@@ -51,6 +52,7 @@ def apode_tables(data: str, trials: Trials, family: Family) -> Iterator[str]:
     under_arc = Column(f"ARC {_eps(eps)}", lambda trial: trial.arc(eps, count))
     yield f"### APODE's ARC comparison: accuracy on {count:,} images of {data}"
     yield _by_model({model: trials[model][:1] for model in _UNDER_ARC}, [pgd, under_arc], {})
+    yield published.APODE_ARC
 
     compared, apode, odenet = [_CLEAN, columns[1], *columns[3:], _audited(eps)], trials["apode"], trials["odenet"]
     gaps = {
@@ -62,13 +64,11 @@ def apode_tables(data: str, trials: Trials, family: Family) -> Iterator[str]:
 
 
 def dcc_ecnn_tables(data: str, trials: Trials, cifar10_c: Path | None) -> Iterator[str]:
-    rows = []
-    for model, own in trials.items():
-        found, paper = [trial.training() for trial in own], published.DCC_ACCURACY[data].get(model)
-        accuracies = ", ".join(f"{100 * each['accuracy']:.1f}" for each in found)
-        rows.append([_NAMES[model], f"{found[0]['parameters']:,}", _beside(accuracies, paper)])
+    sizes = [own[0].training()["parameters"] for own in trials.values()]
+    papers = {model: (accuracy,) for model, accuracy in published.DCC_ACCURACY[data].items()}
     yield f"### DCC-ECNN's Table II: accuracy on the whole test split of {data}"
-    yield table(["Model", "Parameters", "Each seed"], rows)
+    yield _by_model(trials, [Column("Clean", lambda trial: trial.clean(_WHOLE_SPLIT))], papers)
+    yield f"The models have from {min(sizes):,} to {max(sizes):,} parameters."
     if data != "cifar10":
         return
 
@@ -83,7 +83,8 @@ def dcc_ecnn_tables(data: str, trials: Trials, cifar10_c: Path | None) -> Iterat
     yield _by_model(trials, attacks, {model: (None, *row, None, None) for model, row in published.DCC_ATTACKS.items()})
     yield from _doubts(trials, eps, _SMALL_EPS)
 
-    compared, own = [_CLEAN, errors[2], *attacks[1:3], attacks[4]], trials["dcc-ecnn"]
+    corrupted = Column("Corrupted", lambda trial: {REFERENCE: 1 - errors[2].scores([trial])[0]})
+    compared, own = [_CLEAN, corrupted, *attacks[1:3], attacks[4]], trials["dcc-ecnn"]
     gaps = {
         f"Minus {_NAMES[other]}": [difference(c.scores(own), c.scores(trials[other])) for c in compared]
         for other in ("ensemble-cnn", "dense-ensemble")
@@ -121,7 +122,7 @@ def _by_model(trials: Trials, columns: Sequence[Column], papers: dict[str, Seque
 
 def _differences(columns: Sequence[Column], gaps: dict[str, list[Estimate]]) -> str:
     rows = [[name, *(f"**{gap}**" if gap.excludes_zero else gap for gap in row)] for name, row in gaps.items()]
-    return table(["Points", *(column.title for column in columns)], rows)
+    return table(["Points of accuracy", *(column.title for column in columns)], rows)
 
 
 def _doubts(trials: Trials, *budgets: float) -> Iterator[str]:
@@ -129,7 +130,8 @@ def _doubts(trials: Trials, *budgets: float) -> Iterator[str]:
         for trial in own:
             for eps in budgets:
                 if doubts := trial.audit(eps)["doubts"]:
-                    yield f"The audit of {_NAMES[model]}, seed {trial.run.seed}, at {_eps(eps)} noted: {doubts[0]}."
+                    which = f"{_NAMES[model]}, seed {trial.run.seed}, at {_eps(eps)}"
+                    yield f"The audit of {which} noted: {'; '.join(doubts)}."
 
 
 def regenerate(name: str, family: Family, out: Path, data_folder: Path | None, cifar10_c: Path | None) -> str:

@@ -25,7 +25,7 @@ from edgeproof.perturb import Threat, arc, fgsm, gaussian_noise, paper_pgd
 from edgeproof.perturb.corruptions import CORRUPTIONS, GROUPS
 from edgeproof.runtime import Bundle, InputError
 from edgeproof.runtime.atomic import write_file
-from edgeproof.runtime.engines import CpuEngine
+from edgeproof.runtime.engines import find_backend
 from edgeproof.runtime.manifest import FP32, REFERENCE
 from edgeproof.train import Checkpoint, load_checkpoint, train
 
@@ -51,18 +51,18 @@ class Trial:
             raise InputError(f"{self._folder} holds a run of another scale: choose another --out")
 
     def training(self) -> dict[str, Any]:
-        """Its size, its time, and its accuracy on the whole test split."""
+        """Its size and its time."""
 
         def work() -> Results:
             with progress_display() as progress:
                 options = {"data": self._data, "out": self._folder / "model.safetensors", "seed": self.run.seed}
                 result = train(self.run.model, **options, **self.run.options, force=True, progress=progress)
-            return {"parameters": result.parameters, "seconds": result.seconds, "accuracy": result.test_accuracy}
+            return {"parameters": result.parameters, "seconds": result.seconds}
 
         return self._kept("training", work)
 
-    def clean(self) -> Results:
-        return self._scored("clean", lambda subject, images, labels: images)
+    def clean(self, images: int | None = None) -> Results:
+        return self._scored(f"clean-{images or self.run.images}", lambda subject, images, labels: images, images)
 
     def noise(self, sigma: float) -> Results:
         generator = torch.Generator().manual_seed(0)
@@ -81,7 +81,7 @@ class Trial:
                 members = list(map(subject.differentiable, subject.draw_paths(_ARC_PATHS)))
             return arc([(1 / len(members), member) for member in members], images, labels, Threat(eps))
 
-        return self._scored(f"ARC-{eps:.4f}", attack, images, reference_only=True)
+        return self._scored(f"ARC-{eps:.4f}-{images}", attack, images, reference_only=True)
 
     def audit(self, eps: float) -> Results:
         """The `standard` audit's scores, and under "doubts" its signs that the attack faltered."""
@@ -125,6 +125,7 @@ class Trial:
         def work() -> Results:
             chunk, results = self._chunk(images or self.run.images), {}
             for subject in self._lineup().subjects[: 1 if reference_only else None]:
+                subject.rng = np.random.default_rng([self.run.seed, *name.encode()])
                 parts = (
                     part.to(subject.device).split(twin_batch(chunk.shape)) for part in (chunk.images, chunk.labels)
                 )
@@ -151,7 +152,7 @@ class Trial:
             return Lineup([subject_in_torch(checkpoint)], info.input, info.classes, checkpoint.fingerprints)
         if not folder.exists():
             export(self._folder / "model.safetensors", out=folder, precisions=["fp32"], path_seed=self.run.seed)
-        lineup = bundle_lineup(bundle := Bundle.open(folder), [FP32], CpuEngine)
+        lineup = bundle_lineup(bundle := Bundle.open(folder), [FP32], find_backend(None))
         if not bundle.paths_of(REFERENCE):
             del lineup.subjects[1:]
         return lineup

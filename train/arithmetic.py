@@ -31,7 +31,8 @@ class Arithmetic(Record):
         model.to(memory_format=layout)  # pyright: ignore[reportCallIssue]
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, torch.bfloat16, enabled=self.precision == "bf16")
+        # Older PyTorch would reuse a cast that TRADES made without gradients, and the weights would not learn.
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False)
 
 
 def fastest(

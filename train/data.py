@@ -7,28 +7,25 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
-from ..datasets import Split
+from ..datasets import Dataset, Fingerprints, Split, load_dataset
+from ..runtime.errors import InputError, describe
 from ..runtime.images import Pixels
 from ..runtime.progress import Progress
-from ..runtime.schema import InputShape
+from ..runtime.schema import DataUse, InputShape
+from .options import TrainOptions
+from .team import Team
 
 # Both papers' models were designed for thumbnails, and a full-size photo would take them hours an epoch.
 _LARGEST_NATIVE_SIDE = 96
 _DEFAULT_SIDE = 32
 _DECODE_BYTES = 2**20
 _EVALUATION_BATCH = 128
-
-
-def input_shape(split: Split, size: int | None) -> InputShape:
-    shapes = split.native_shapes()
-    (height, width), *other_sizes = {shape[:2] for shape in shapes}
-    if size is not None:
-        height = width = size
-    elif other_sizes or max(height, width) > _LARGEST_NATIVE_SIDE:
-        height = width = _DEFAULT_SIDE
-    return InputShape(channels=1 if all(shape[2] == 1 for shape in shapes) else 3, height=height, width=width)
+_MOST_VALIDATION = 1000
+_LEAST_VALIDATION = 50
+"""Fewer would pick an epoch by chance."""
 
 
 def as_input(pixels: Tensor) -> Tensor:
@@ -61,9 +58,68 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def first(self, count: int) -> "Images":
+        return Images(self.pixels[:count], self.labels[:count], self.device)
+
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         pixels = torch.from_numpy(np.asarray(self.pixels[rows.numpy()]))
         return as_input(pixels.to(self.device)), self.labels[rows].to(self.device)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         return map(self.batch, torch.arange(len(self)).split(_EVALUATION_BATCH))
+
+
+@dataclass(frozen=True)
+class Material:
+    shape: InputShape
+    classes: tuple[str, ...]
+    use: DataUse
+    train: Images
+    validation: Images
+    """Taken from the training split, to pick the epoch."""
+    test: Images
+
+    def fingerprints(self) -> Fingerprints:
+        """Of the images that had a say in the weights."""
+        seen = Fingerprints()
+        for part in (self.train, self.validation):
+            seen.add(part.pixels)
+        return seen
+
+
+def prepare(options: TrainOptions, team: Team, out: Path, progress: Progress) -> Material:
+    seed = options.get("seed", 0)
+    dataset = team.leader_first(lambda: load_dataset(options.get("data", ""), progress=progress)).with_test_split(seed)
+    if len(np.unique(dataset.train.labels)) < 2:
+        raise InputError(f"{dataset.name} has training images of only one class, and a classifier needs two")
+    splits = *_hold_out(dataset, options.get("validation"), seed), dataset.test or dataset.train[np.arange(0)]
+    shape = _input_shape(dataset.train, options.get("size"))
+    # All are decoded now, so that a broken test image cannot cost a finished run.
+    decoded = (Images.decode(split, shape, team.device, out, progress) for split in splits)
+    return Material(shape, dataset.classes, dataset.use(len(splits[0])), *decoded)
+
+
+def _hold_out(dataset: Dataset, wanted: int | None, seed: int) -> tuple[Split, Split]:
+    split, count = dataset.train, len(dataset.train)
+    if wanted is None:
+        wanted = min(_MOST_VALIDATION, count // 10) if count // 10 >= _LEAST_VALIDATION else 0
+    if wanted > count // 2:
+        raise InputError(f"validation may take up to half of the {count:,} training images, not {wanted:,}")
+    rest, held = split.divided(wanted / count, seed)
+    if abs(len(held) - wanted) <= wanted / 10:
+        return rest, held
+    order = split.order(seed)  # The classes are too small to give each its share.
+    return split[order[wanted:]], split[order[:wanted]]
+
+
+def _input_shape(split: Split, size: int | None) -> InputShape:
+    shapes = split.native_shapes()
+    (height, width), *other_sizes = {shape[:2] for shape in shapes}
+    if size is not None:
+        height = width = size
+    elif other_sizes or max(height, width) > _LARGEST_NATIVE_SIDE:
+        height = width = _DEFAULT_SIDE
+    try:
+        return InputShape(channels=1 if all(shape[2] == 1 for shape in shapes) else 3, height=height, width=width)
+    except ValidationError as error:
+        raise InputError(describe(error)) from error

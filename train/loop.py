@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime.errors import InputError
 from .augment import AUGMENTATIONS
 from .data import Images
 from .evaluate import Score, evaluate
@@ -19,6 +21,8 @@ from .state import Epoch, Groups, Position
 from .team import Team
 
 _SHUFFLE, _MODEL, _IMAGES, _ATTACK, _VALIDATION = range(5)
+_SOLVER_FAILURES = ("underflow in dt", "non-finite values in state")
+"""torchdiffeq's adaptive solvers give up through assertions."""
 
 
 class Loop:
@@ -34,10 +38,7 @@ class Loop:
         self.total = recipe.epochs * self.batches
 
     def run(self, position: Position) -> Iterator[None]:
-        """Advances `position`, and yields after each step, where a snapshot would resume exactly.
-
-        Raises `FloatingPointError` on a NaN.
-        """
+        """Advances `position`, and yields after each step, where a snapshot would resume exactly."""
         objective = self._team.synchronised(Objective(self._model, self._recipe, self._classes))
         begun = time.perf_counter() - position.seconds
         for epoch in range(position.step // self.batches, self._recipe.epochs):
@@ -45,11 +46,12 @@ class Loop:
             self._model.train()
             # Batches of nearly equal size: a last batch of two images would skew BatchNorm's statistics.
             for rows in order.tensor_split(self.batches)[position.step % self.batches :]:
-                position.loss_sum += self._step(objective, self._team.share(rows), position)
-                position.step += 1
-                position.seconds = time.perf_counter() - begun
-                if position.step % self.batches == 0:
-                    self._end_epoch(position)
+                with _explaining_failures(position):
+                    position.loss_sum += self._step(objective, self._team.share(rows), position)
+                    position.step += 1
+                    position.seconds = time.perf_counter() - begun
+                    if position.step % self.batches == 0:
+                        self._end_epoch(position)
                 yield
 
     def tensors(self) -> Groups:
@@ -82,22 +84,22 @@ class Loop:
             raise FloatingPointError("the loss")
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = self._recipe.rate_at(done)
+                group["lr"] = self._rate(position.step)
             optimizer.step()
         return value
 
     def _end_epoch(self, position: Position) -> None:
         self._model.eval()
-        if not all(tensor.isfinite().all() for tensor in self._model.state_dict().values()):
-            raise FloatingPointError("the weights")
         epoch = Epoch(
             number=len(position.history) + 1,
             seconds=position.seconds,
-            learning_rate=self._recipe.rate_at((position.step - 1) / self.total),
+            learning_rate=self._rate(position.step - 1),
             loss=position.loss_sum / self.batches,
             validation=self._team.from_leader(self._validate),
         )
-        best = position.history[position.best_epoch - 1].validation if position.history else None
+        # An epoch that ended before a model's second stage does not yet hold that model.
+        rival = (position.best_epoch * self.batches - 1) / self.total >= self._model.second_stage
+        best = position.history[position.best_epoch - 1].validation if rival else None
         if best is None or epoch.validation is None or epoch.validation.merit >= best.merit:
             position.best_epoch = epoch.number
             self.best = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
@@ -106,13 +108,37 @@ class Loop:
 
     def _validate(self) -> Score | None:
         torch.manual_seed(self._seed_for(_VALIDATION))  # Every epoch meets the same paths.
-        return evaluate(self._model, self._validation, self._recipe.adversarial) if len(self._validation) else None
+        if len(self._validation):
+            return evaluate(self._model, self._validation, self._recipe.adversarial)
+        evaluate(self._model, self._data.first(self._recipe.batch_size))  # Raises if the last step diverged.
+        return None
+
+    def _rate(self, step: int) -> float:
+        """Each stage of the training has the whole schedule."""
+        done, turn = step / self.total, self._model.second_stage
+        return self._recipe.rate_at(done / turn if done < turn else (done - turn) / (1 - turn))
 
     def _seed_for(self, *key: int) -> int:
         return int(np.random.SeedSequence(self._seed, spawn_key=key).generate_state(1)[0])
 
     def _generator(self, *key: int, device: torch.device | str = "cpu") -> torch.Generator:
         return torch.Generator(device).manual_seed(self._seed_for(*key))
+
+
+@contextmanager
+def _explaining_failures(position: Position) -> Iterator[None]:
+    where = f"in epoch {len(position.history) + 1}, at step {position.step + 1:,}"
+    advice = "lower --learning-rate" + " or give --precision fp32" * (position.arithmetic.precision != "fp32")
+    try:
+        yield
+    except FloatingPointError as error:
+        raise InputError(f"{error} became NaN or infinite {where}: {advice}") from error
+    except AssertionError as error:
+        if not str(error).startswith(_SOLVER_FAILURES):
+            raise
+        raise InputError(f"the ODE diverged {where}: {advice}") from error
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"the GPU ran out of memory {where}: lower --batch-size") from error
 
 
 def _optimizers(model: Model, recipe: Recipe) -> list[torch.optim.Optimizer]:

@@ -105,6 +105,6 @@ def _read(file: Path) -> dict[str, Any]:
         saved = tomllib.loads(file.read_text("utf-8-sig"))
     for key in ("data", "out"):
         if isinstance(value := saved.get(key), str):
-            path = file.parent / Path(value).expanduser()
+            path = file.parent / os.path.expanduser(value)  # noqa: PTH111 (Path's raises.)
             saved[key] = value if key == "data" and value in NAMES and not path.exists() else path
     return saved

@@ -65,7 +65,9 @@ _MODELS = (
     _like_apode(ApodeConfig(name="cnn", steps=1, time_channel=False, **_ONE_FUNCTION)),
     _like_dcc_ecnn(DccEcnnConfig(), growth=16, depths=(3, 4, 5)),
     _like_dcc_ecnn(DccEcnnConfig(name="dense-ensemble", growth=37, cross_connected=False), growth=19, depths=(3, 4, 5)),
-    _like_dcc_ecnn(DccEcnnConfig(name="densenet", depths=(13,), cross_connected=False), growth=17, depths=(9,)),
+    _like_dcc_ecnn(
+        DccEcnnConfig(name="densenet", depths=(13,), cross_connected=False, final_norm=True), growth=17, depths=(9,)
+    ),
     _like_dcc_ecnn(ConvNetConfig(name="resnet", width=130, residual=True), width=52),
     _like_dcc_ecnn(ConvNetConfig(width=131), width=53),
     _like_dcc_ecnn(ConvNetConfig(name="ensemble-cnn", width=75, members=3), width=29),

@@ -45,11 +45,24 @@ class Team:
         return value.item() / self.size
 
     def from_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader does the work, and all get its result."""
-        results: list[Any] = [work() if self.leads else None]
-        if self.size > 1:
-            distributed.broadcast_object_list(results)
+        """Only the leader does the work, and all get its result or its error."""
+        if self.size == 1:
+            return work()
+        results: list[Any] = [None]
+        try:
+            results[0] = work() if self.leads else None
+        except Exception as error:  # The others must not be left waiting.
+            results[0] = error
+        distributed.broadcast_object_list(results)
+        if isinstance(outcome := results[0], Exception):
+            raise outcome
         return results[0]
+
+    def leader_first(self, work: Callable[[], T]) -> T:
+        """Each does the work, but the others find whatever the leader has cached."""
+        own: list[T] = []
+        self.from_leader(lambda: own.append(work()))
+        return own[0] if own else work()
 
 
 @contextmanager
@@ -61,9 +74,10 @@ def assemble(device_name: str | None) -> Iterator[Team]:
         yield Team(device)
         return
     if device.type == "cuda":
+        if (wanted := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+            raise RequirementError(f"{wanted} processes need a GPU each, and there are {torch.cuda.device_count()}")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    try:
-        yield Team(device, distributed.get_rank(), distributed.get_world_size())
-    finally:
-        distributed.destroy_process_group()
+    yield Team(device, distributed.get_rank(), distributed.get_world_size())
+    # Not after an error: it could wait for the others, whom torchrun stops once this process has ended.
+    distributed.destroy_process_group()

@@ -80,7 +80,7 @@ def test_the_ode_ensemble_averages_two_plain_odes():
 
 @pytest.mark.parametrize("steps", [5, 20])
 def test_a_neural_sde_with_no_drift_is_a_brownian_motion(steps):
-    model, ends = small(noise=0.3, probabilities=(1,), steps=steps), []
+    model, ends = small(noise=0.3, probabilities=(1,), steps=steps).train(), []
     torch.nn.init.zeros_(model.functions[0].second.norm.weight)
     model.head.register_forward_pre_hook(lambda _, inputs: ends.append(inputs[0]))
     model(images := torch.rand(50, 1, 28, 28))

@@ -70,6 +70,19 @@ def test_bad_options_are_refused_and_nothing_is_written(few, tmp_path, options, 
     assert [file.name for file in tmp_path.iterdir()] == [few.name]
 
 
+@pytest.mark.parametrize("model", ["odenet", "sonet"])
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_model_that_diverges_on_any_step_is_not_saved(few, tmp_path, model, epochs):
+    with pytest.raises(InputError, match=r"in epoch 1.*lower --learning-rate"):
+        train(model, data=few, out=tmp_path / "model", epochs=epochs, learning_rate=1e30, architecture={"channels": 8})
+    assert not (tmp_path / "model").exists()
+
+
+def test_many_small_classes_still_give_a_validation_split(npz, sample, tmp_path):
+    data = npz(sample.train.items[:200], np.arange(200) % 40)
+    assert train("cnn", data=data, out=tmp_path / "model", epochs=1, validation=10).info.validation_images == 10
+
+
 def test_one_class_is_refused(npz, sample, tmp_path):
     with pytest.raises(InputError, match="only one class"):
         train("apode", data=npz(sample.train.items[:20], np.full(20, 3)), out=tmp_path / "model")

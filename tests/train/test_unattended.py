@@ -129,6 +129,14 @@ def test_the_best_epoch_on_held_out_training_images_is_kept_and_logged(npz, samp
     assert Image.open(tmp_path / "m.metrics.png").width > 800
 
 
+def test_sodef_keeps_no_epoch_from_before_its_ode_and_starts_its_schedule_again(few, tmp_path, monkeypatch):
+    falling = (Score(accuracy=1 / n, robust=None, loss=1) for n in range(1, 11))
+    monkeypatch.setattr(loop, "evaluate", lambda *_: next(falling))
+    result = train("sodef", data=few, out=tmp_path / "m", architecture=SIZES["sodef"], epochs=10, validation=10)
+    assert result.best_epoch == 8
+    assert result.history[8].learning_rate > 3 * result.history[6].learning_rate
+
+
 def test_options_come_from_a_file_saved_on_windows_and_arguments_win(few, cli, tmp_path):
     text = f'model = "apode"\ndata = "../{few.name}"\nout = "modèle"\nepochs = 5\nadversarial = "8/255"\n'
     text += "[architecture]\nchannels = 8\nsteps = 2\np = 0.25\n"

@@ -141,5 +141,6 @@ class Apode(Model):
 
     def _diffused(self, function: Function, t: Tensor, z: Tensor) -> Tensor:
         """Euler multiplies by h, which leaves sqrt(h) on the noise."""
-        noise = self.config.noise * math.sqrt(self.config.steps) * torch.randn_like(z)
+        # At test time one draw serves the batch, as a path does, so that it does not depend on an image's place.
+        noise = self.config.noise * math.sqrt(self.config.steps) * torch.randn_like(z if self.training else z[:1])
         return function(t, z) + (noise * z if self.config.noise_times_state else noise)

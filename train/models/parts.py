@@ -33,6 +33,9 @@ class Normalize(nn.Module):
 class Model(nn.Module):
     """From NCHW images in [0, 1] to logits."""
 
+    second_stage = 0.0
+    """For a model that trains in two stages, the share of the run at which the second begins."""
+
     def __init__(self, in_channels: int) -> None:
         super().__init__()
         self.normalize = Normalize(in_channels)

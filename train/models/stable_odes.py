@@ -27,7 +27,7 @@ class Sodef(Model):
 
     def __init__(self, config: SodefConfig, in_channels: int, classes: int) -> None:
         super().__init__(in_channels)
-        self.config = config
+        self.config, self.second_stage = config, config.freeze_at
         self.stem = config.build_stem(in_channels)
         self.block = Dynamics(ApodeConfig(channels=config.channels, groups=config.groups, time_channel=False))
         self.basis = nn.Parameter(torch.randn(max(config.channels, _FEATURES), min(config.channels, _FEATURES)))
@@ -53,7 +53,7 @@ class Sodef(Model):
         return self._classify(self.features(images))
 
     def training_pass(self, images: Tensor, targets: Tensor, done: float) -> tuple[Tensor, Tensor]:
-        if done < self.config.freeze_at:
+        if done < self.second_stage:
             logits = self.head(self.features(images))
             return logits, functional.cross_entropy(logits, targets)
         with torch.no_grad():

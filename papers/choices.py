@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, help="default: 3, or the paper's")
     parser.add_argument("--eps", type=float, default=8 / 255, help="of the attack; default: 8/255")
     parser.add_argument("--seeds", type=int, default=len(SEEDS))
-    parser.add_argument("--images", type=int, default=1000, help="test images")
+    parser.add_argument("--images", type=int, default=500, help="test images")
     given = parser.parse_args(arguments)
     options = dict(FULL_RUN) if given.paper else SHORT_RUN | {"epochs": 3}
     options |= {"epochs": given.epochs} if given.epochs else {}

@@ -15,7 +15,8 @@ lint: .venv/installed
 	$(BIN)/pyright
 
 benchmark: .venv/installed
-	$(BIN)/python benchmarks/int8_cpu.py
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/serving.py
 
 .venv/installed: pyproject.toml requirements-dev.txt

@@ -37,6 +37,12 @@ def score_corrupted(
     return [{"corruption": np.nanmean(scores.astype(np.float64), axis=(1, 2)), "cells": scores} for scores in cells]
 
 
+def corrupted_copies(pixels: Pixels, rng: np.random.Generator) -> torch.Tensor:
+    """Of each image, one at a random corruption and severity."""
+    drawn = zip(pixels, rng.choice(CORRUPTIONS, len(pixels)), rng.integers(SEVERITIES, size=len(pixels)), strict=True)
+    return torch.from_numpy(to_batch(np.stack([corrupt(image, name, level + 1, rng) for image, name, level in drawn])))
+
+
 def summarise(cells: Cells, reference: Cells) -> CorruptionErrors:
     errors, baseline = _by_corruption(cells), _by_corruption(reference)
     complete = len(errors) == len(CORRUPTIONS)

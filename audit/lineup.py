@@ -10,7 +10,7 @@ from ..datasets import Dataset, Fingerprints
 from ..runtime import Bundle, InputError, InputShape
 from ..runtime.bundle import AUDITS_FOLDER, sha256
 from ..runtime.engines import BACKENDS, Backend
-from ..runtime.manifest import REFERENCE
+from ..runtime.manifest import FP32, REFERENCE
 from ..runtime.records import AuditRecord, write_record
 from ..runtime.words import printable
 from .files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, class_names
@@ -38,6 +38,8 @@ class Lineup:
     notes: tuple[str, ...] = ()
     trained_eps: float | None = None
     """The L-infinity eps of the model's adversarial training."""
+    baseline: Subject | None = None
+    """A bundle's `fp32`, audited or not, to time the variants against."""
 
 
 def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend], url: str | None = None) -> Lineup:
@@ -51,8 +53,9 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         engines |= {name: bundle.open_engine(name, backend) for name in names}
     else:
         remote = RemoteEngine(url, bundle)
-        unfit = remote.variant == REFERENCE or bundle.paths_of(remote.variant)  # A server never takes a path.
-        if unfit or set(variants) - {remote.variant} or remote.runs_on.backend not in BACKENDS:
+        if remote.variant != REFERENCE and bundle.paths_of(remote.variant):
+            raise InputError(f"a server keeps the paths of {remote.variant} secret: run the audit on its machine")
+        if remote.variant == REFERENCE or set(variants) - {remote.variant} or remote.runs_on.backend not in BACKENDS:
             raise InputError(f"{url} serves {remote.variant}: restart it with the --variant that is to be audited")
         bundle.check_probes(remote.variant, remote)
         engines[remote.variant], judge = remote, BACKENDS[remote.runs_on.backend]
@@ -73,9 +76,19 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         if name not in engines
     )
     seen, third_party = Fingerprints(bundle.read_fingerprints()), manifest.provenance.training is None
-    eps = manifest.provenance.adversarial_eps
+    baseline = next((subject for subject in subjects if subject.name == FP32), None)
+    if baseline is None and url is None:
+        baseline = Subject(FP32, "fp32", bundle.open_engine(FP32, backend), None, bundle.paths_of(FP32))
     return Lineup(
-        subjects, manifest.input, manifest.classes, seen, not_audited, third_party, notes=notes, trained_eps=eps
+        subjects,
+        manifest.input,
+        manifest.classes,
+        seen,
+        not_audited,
+        third_party,
+        notes=notes,
+        trained_eps=manifest.provenance.adversarial_eps,
+        baseline=baseline,
     )
 
 
@@ -138,5 +151,6 @@ def keep_verdicts(bundle: Bundle, result: AuditResult) -> None:
             reasons=candidate.reasons,
             drops=candidate.drops,
             latency_ms=candidate.latency_ms,
+            fp32_latency_ms=result.fp32_latency_ms,
         )
         write_record(bundle, record)

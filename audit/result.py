@@ -98,8 +98,14 @@ class AuditResult(Record):
     twin_device: str | None
     reference: Measurement
     candidates: tuple[Candidate, ...]
+    fp32_latency_ms: float | None = None
+    """That of a bundle's `fp32` on the same engine, audited or not."""
     not_audited: tuple[NotAudited, ...]
     notes: tuple[str, ...]
+
+    @property
+    def slower_than_fp32(self) -> list[Candidate]:
+        return [row for row in self.candidates if row.latency_ms > (self.fp32_latency_ms or row.latency_ms)]
 
     @property
     def models(self) -> tuple[Measurement, ...]:

@@ -26,13 +26,14 @@ from .session import Session
 RESULT_FILE = "audit.json"
 REPORT_FILE = "report.html"
 SUMMARY_FILE = "summary.md"
+AUDIT_FILES = (EVIDENCE_FILE, REPORT_FILE, SUMMARY_FILE, RESULT_FILE)
 
 
-def unused_folder(model: Path, options: str) -> Path:
+def unused_folder(model: Path, options: str, finished: Sequence[str] = (RESULT_FILE,)) -> Path:
     """Where an audit goes when no folder is named. The same options find an unfinished one again."""
     stem = f"{model.resolve().stem[:100]}-{sha256(options.encode(errors='replace'))[:6]}"
     folders = (Path("edgeproof-audits") / f"{stem}-{number}" for number in count(1))
-    return next(folder for folder in folders if not (folder / RESULT_FILE).exists())
+    return next(folder for folder in folders if not any((folder / name).exists() for name in finished))
 
 
 def audit(

@@ -84,7 +84,8 @@ class Session:
         )
         corruptions = "CIFAR-10-C" if self._published else "re-created"
         devices = [str(subject.device) for subject in self._subjects if subject.twin and self._options.attacked]
-        return AuditResult(
+        baseline = self._lineup.baseline
+        result = AuditResult(
             verdict=overall(judgement.verdict for judgement in found.judgements.values()),
             samples=self._sample.taken,
             curve_images=len(few),
@@ -98,9 +99,16 @@ class Session:
             twin_device=min(devices, default=None),
             reference=measured[reference],
             candidates=tuple(candidates),
+            fp32_latency_ms=latencies[same.get(baseline, baseline)] if baseline else None,
             not_audited=self._lineup.not_audited,
             notes=(*self._lineup.notes, *self._notes(found)),
         )
+        slower = (
+            f"{row.name} is slower than fp32 here ({row.latency_ms:.2f} ms against {result.fp32_latency_ms:.2f} for "
+            f"one image), so it is not served in its place"
+            for row in result.slower_than_fp32
+        )
+        return result.model_copy(update={"notes": (*result.notes, *slower)})
 
     def _sampler(self, seed: int) -> Sampler:
         return Sampler(self._split, self._lineup.shape, self._seen, seed)
@@ -128,9 +136,10 @@ class Session:
     def _latencies(self, chunk: Chunk) -> dict[Subject, float]:
         """In turns, so that a busy machine slows every model alike."""
         image, rounds = chunk.images[:1].numpy(), []
+        timed = list(dict.fromkeys(filter(None, [*self._subjects, self._lineup.baseline])))
         while len(rounds) < _LATENCY_ROUNDS and sum(map(sum, rounds[3:])) < 1000 * _LATENCY_SECONDS:
-            rounds.append([s.engine.latency_ms(image, s.draw_paths(1)[0]) for s in self._subjects])
-        return dict(zip(self._subjects, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+            rounds.append([s.engine.latency_ms(image, s.draw_paths(1)[0]) for s in timed])
+        return dict(zip(timed, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
     def _measurement(self, subject: Subject, found: Comparison, few: Chunk, latency_ms: float) -> Measurement:
         tally, reference = found.tallies[subject], found.tallies[self._subjects[0]]

@@ -1,5 +1,6 @@
 """Both paper presets, briefly trained: the weights' values do not change a timing."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from edgeproof.datasets import SAMPLE, load_dataset
 from edgeproof.export import export
 from edgeproof.runtime import InputShape
+from edgeproof.runtime.manifest import Target
 from edgeproof.train import train
 
 SHAPES = {
@@ -15,12 +17,14 @@ SHAPES = {
 }
 
 
-def paper_bundle(name: str, folder: Path, images: int = 160) -> tuple[Path, Path, np.ndarray]:
-    """The checkpoint, its bundle for the CPU, and the images that they were made from."""
+def paper_bundle(
+    name: str, folder: Path, images: int = 160, targets: Sequence[Target] = ("cpu",)
+) -> tuple[Path, Path, np.ndarray]:
+    """The checkpoint, its bundle, and the images that they were made from."""
     sample = load_dataset(SAMPLE).train[:images]
     pixels = sample.pixels(SHAPES[name])
     data, checkpoint, bundle = folder / "data.npz", folder / "model.safetensors", folder / "bundle"
     np.savez(data, images=pixels, labels=sample.labels)
     train(name, data=data, out=checkpoint, preset="paper", epochs=1, learning_rate=1e-3, device="cpu")
-    export(checkpoint, out=bundle, data=data, targets=["cpu"])
+    export(checkpoint, out=bundle, data=data, targets=targets)
     return checkpoint, bundle, pixels

@@ -28,7 +28,7 @@ def root(
     """
 
 
-for command in (develop.demo, develop.train, develop.export, develop.audit):
+for command in (develop.demo, develop.train, develop.ship, develop.export, develop.audit):
     app.command()(command)
 for command in (deploy.predict, deploy.serve, deploy.verify, deploy.bench, deploy.triton, deploy.doctor):
     app.command()(command)

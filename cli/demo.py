@@ -7,10 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..audit import AuditResult, audit
-from ..audit.run import REPORT_FILE
 from ..datasets import SAMPLE, load_dataset
-from ..export import export
+from ..export import ShipResult, ship
 from ..runtime import Prediction, load
 from ..runtime.engines import CpuEngine
 from ..runtime.progress import Progress, silent
@@ -20,15 +18,14 @@ from ..train.recipes import Augmentation
 # A run this short does not overfit, so DCC-ECNN's augmentation would only slow its learning.
 EPOCHS_AND_AUGMENTATION: dict[str, tuple[int, Augmentation]] = {"apode": (6, "noise"), "dcc-ecnn": (4, "none")}
 AUDITED_IMAGES = 500
+_MAX_DROP = 5
+"""So few images could seldom show that a variant is within the usual 2 points."""
 _CLASSIFIED_IMAGES = 4
 
 
 @dataclass(frozen=True)
 class DemoResult:
-    model: str
-    bundle: Path
-    audit: AuditResult
-    report: Path
+    shipped: ShipResult
     files: list[Path]
     predictions: list[Prediction]
 
@@ -43,29 +40,23 @@ def new_run_folder(out: Path) -> Path:
 
 
 def demo_model(model: str, folder: Path, *, progress: Progress = silent) -> DemoResult:
-    """Train, export, audit, and classify a few test images with the INT8 variant."""
+    """Train, ship, and classify a few test images with the variant that was shipped."""
     epochs, augmentation = EPOCHS_AND_AUGMENTATION[model]
-    checkpoint, bundle, audited = folder / f"{model}.safetensors", folder / model, folder / f"{model}-audit"
+    checkpoint, bundle = folder / f"{model}.safetensors", folder / model
     train(model, data=SAMPLE, out=checkpoint, epochs=epochs, augmentation=augmentation, progress=progress)
-    export(checkpoint, out=bundle, data=SAMPLE, progress=progress)
-    result = audit(
-        bundle,
+    shipped = ship(
+        checkpoint,
         data=SAMPLE,
+        out=bundle,
+        target="cpu",
         samples=AUDITED_IMAGES,
+        max_drop=_MAX_DROP,
         effort="quick",
-        backend="cpu",
-        out=audited,
+        report=folder / f"{model}-report",
         progress=progress,
     )
     files = list(_save_test_images(folder / "images"))
-    return DemoResult(
-        model,
-        bundle,
-        result,
-        audited / REPORT_FILE,
-        files,
-        load(bundle, variant="int8-cpu", backend="cpu").predict(files),
-    )
+    return DemoResult(shipped, files, load(bundle, variant=shipped.variant, backend="cpu").predict(files))
 
 
 def _save_test_images(folder: Path) -> Iterator[Path]:

@@ -14,15 +14,24 @@ from .options import (
     Classes,
     Crop,
     Data,
+    Effort,
+    Eps,
+    Exportable,
     Force,
     Json,
     Layout,
+    MaxDrop,
     Mean,
+    NewBundle,
+    Norm,
+    Paths,
+    PathSeed,
     Resize,
     Seed,
     Std,
     Variants,
     numbers,
+    path_choice,
     words,
 )
 from .terminal import progress_display, remark, say
@@ -39,15 +48,15 @@ def demo(
 
     folder, documents = new_run_folder(out), {}
     for model in EPOCHS_AND_AUGMENTATION:
-        remark(f"Training, exporting and auditing {model} in {folder}")
+        remark(f"Training and shipping {model} in {folder}")
         with progress_display() as progress:
             result = demo_model(model, folder, progress=progress)
         rows = show.prediction_rows(result.files, result.predictions)
-        documents[model] = {"bundle": result.bundle, "audit": result.audit, "predictions": rows}
+        documents[model] = {**dict(result.shipped), "predictions": rows}
         if not json:
-            say("", f"== {model}: {printable(result.bundle)} ==")
-            show.audited(result.audit)
-            say(f"Report: {printable(result.report)}", "", "Test images classified by int8-cpu:")
+            say("", f"== {model}: {printable(result.shipped.bundle)} ==")
+            show.shipped(result.shipped)
+            say("", f"Test images classified by {result.shipped.variant}:")
             show.predictions(result.files, result.predictions)
             say("")
     if json:
@@ -98,12 +107,14 @@ def train(
 
 
 def export(
-    model: Annotated[Path, Argument(help="A checkpoint written by `edgeproof train`, or an FP32 ONNX file.")],
-    out: Annotated[Path, Option(help="The bundle folder to write.")],
+    model: Exportable,
+    out: NewBundle,
     data: Annotated[str | None, Option(metavar="NAME|PATH", help=f"To calibrate INT8 on. {DATA_HELP}")] = None,
     target: Annotated[list[str] | None, Option(metavar="cpu|tensorrt", help="Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(metavar="fp32|fp16|int8", help="Repeatable.")] = None,
-    path_seed: Annotated[int, Option(help="Picks the path that APODE's variants unroll.")] = 0,
+    paths: Paths = "fixed",
+    path_seed: PathSeed = 0,
+    steps: Annotated[int | None, Option(metavar="N", help="For APODE: fewer Euler steps, in all but fp32.")] = None,
     mean: Mean = None,
     std: Std = None,
     resize: Resize = None,
@@ -123,7 +134,9 @@ def export(
             data=data,
             targets=words(target),
             precisions=words(precision),
+            paths=path_choice(paths),
             path_seed=path_seed,
+            steps=steps,
             mean=numbers("mean", mean),
             std=numbers("std", std),
             resize=resize,
@@ -142,21 +155,15 @@ def audit(
     data: Data,
     reference: Annotated[Path | None, Option(help="The ONNX file to compare an ONNX file with.")] = None,
     variant: Variants = None,
-    eps: Annotated[
-        str | None,
-        Option(metavar="8/255", help="By default, adversarial training's, or one that halves the accuracy."),
-    ] = None,
-    norm: Annotated[Literal["linf", "l2"], Option(help="How the budget is measured.")] = "linf",
+    eps: Eps = None,
+    norm: Norm = "linf",
     pixels: Annotated[Literal["float", "uint8"], Option(help="uint8 examples survive saving as PNG.")] = "float",
     samples: Annotated[int | None, Option(help="By default 500, then 2,000, then 10,000, until decided.")] = None,
-    effort: Annotated[
-        Literal["quick", "standard", "full"],
-        Option(help="quick: FGSM and PGD. standard: APGD, transfer and Square. full: AutoAttack too."),
-    ] = "standard",
+    effort: Effort = "standard",
     attack: Annotated[list[str] | None, Option(metavar="paper|arc", help="Add an attack. Repeatable.")] = None,
     checks: Annotated[str, Option(metavar="LIST", help="What a PASS covers.")] = "clean,adversarial,corruption",
     cifar10_c: Annotated[Path | None, Option(help="The folder of CIFAR-10-C's .npy files, if you have it.")] = None,
-    max_drop: Annotated[float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")] = 2.0,
+    max_drop: MaxDrop = 2.0,
     mean: Mean = None,
     std: Std = None,
     resize: Resize = None,
@@ -208,4 +215,59 @@ def audit(
         )
     remark(f"Wrote {out / REPORT_FILE}, with the JSON, a summary and the evidence beside it")
     (show.as_json if json else show.audited)(result)
+    raise typer.Exit(_VERDICT_CODES[result.verdict])
+
+
+def ship(
+    model: Exportable,
+    data: Data,
+    out: NewBundle,
+    target: Annotated[Literal["cpu", "tensorrt"] | None, Option(help="By default, tensorrt if it runs here.")] = None,
+    eps: Eps = None,
+    norm: Norm = "linf",
+    max_drop: MaxDrop = 2.0,
+    samples: Annotated[int, Option(help="The test images that the winner is audited on.")] = 2000,
+    effort: Effort = "standard",
+    paths: Paths = "fixed",
+    path_seed: PathSeed = 0,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    layout: Layout = None,
+    classes: Classes = None,
+    report: Annotated[
+        Path | None, Option(help="The folder for the report and evidence. By default, a new one in edgeproof-audits.")
+    ] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Find the fastest variant that keeps the model's robustness, audit it, and write its bundle."""
+    from ..export import ship
+
+    with progress_display() as progress:
+        result = ship(
+            model,
+            data=data,
+            out=out,
+            target=target,
+            eps=None if eps is None else fraction("eps", eps),
+            norm=norm,
+            max_drop=max_drop,
+            samples=samples,
+            effort=effort,
+            paths=path_choice(paths),
+            path_seed=path_seed,
+            mean=numbers("mean", mean),
+            std=numbers("std", std),
+            resize=resize,
+            crop=crop,
+            layout=layout,
+            classes=classes,
+            report=report,
+            force=force,
+            progress=progress,
+            remark=remark,
+        )
+    (show.as_json if json else show.shipped)(result)
     raise typer.Exit(_VERDICT_CODES[result.verdict])

@@ -26,6 +26,21 @@ Resize = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file
 Crop = Annotated[int | None, Option(min=1, metavar="N", help="For an ONNX file that takes any size: the side to feed.")]
 Layout = Annotated[Literal["nchw", "nhwc"] | None, Option(help="For an ONNX file whose input shape does not tell.")]
 Classes = Annotated[Path | None, Option(help="An ONNX file's class names: one on each line, or JSON.")]
+Paths = Annotated[
+    str, Option(metavar="fixed|random|K", help="For APODE: one seeded path, a fresh one each call, or the mean of K.")
+]
+PathSeed = Annotated[int, Option(help="Picks the paths that APODE's variants unroll.")]
+Eps = Annotated[
+    str | None, Option(metavar="8/255", help="By default, adversarial training's, or one that halves the accuracy.")
+]
+Norm = Annotated[Literal["linf", "l2"], Option(help="How the budget is measured.")]
+Effort = Annotated[
+    Literal["quick", "standard", "full"],
+    Option(help="quick: FGSM and PGD. standard: APGD, transfer and Square. full: AutoAttack too."),
+]
+MaxDrop = Annotated[float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")]
+Exportable = Annotated[Path, Argument(help="A checkpoint written by `edgeproof train`, or an FP32 ONNX file.")]
+NewBundle = Annotated[Path, Option(help="The bundle folder to write.")]
 Variant = Annotated[str | None, Option(metavar="NAME", help="By default, the bundle's audits choose.")]
 Variants = Annotated[
     list[str] | None, Option(metavar="NAME", help="Repeatable. By default, all that run here as deployed.")
@@ -37,6 +52,10 @@ Name = Annotated[str | None, Option(help="The model's name. By default, the bund
 def words(values: list[str] | None) -> list[Any]:
     """A repeated option, each use of which may hold several values with commas between them."""
     return [word for value in values or () for word in value.replace(",", " ").split()]
+
+
+def path_choice(text: str) -> Any:
+    return int(text) if text.isdecimal() and len(text) < 10 else text
 
 
 def numbers(option: str, text: str | None) -> list[float] | None:

@@ -10,13 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from ..runtime import Prediction
-from ..runtime.verdict import Verdict
+from ..runtime.verdict import Check, Verdict
 from ..runtime.words import percent, printable, size
 from .terminal import say
 
 if TYPE_CHECKING:  # These are slow to import.
     from ..audit import AuditResult, Measurement
-    from ..export import ExportResult
+    from ..export import ExportResult, ShipResult
     from ..runtime.bench import BenchResult
     from ..runtime.doctor import Diagnosis
     from ..runtime.verify import VerifyResult
@@ -106,6 +106,36 @@ def audited(result: "AuditResult") -> None:
         say(Text.assemble("Verdict: ", _verdict(result.verdict)))
 
 
+def shipped(result: "ShipResult") -> None:
+    search = result.search
+    checks: tuple[Check, ...] = "clean", "corruption", "adversarial"
+    simulated = ", simulated on the CPU" * result.simulated
+    say(f"The search: {search.images:,} held-out training images under a short attack{simulated}", "")
+    table = _table("variant", "clean", "corrupted", "robust", "latency", "speed", "size", "outcome")
+    table.add_row("reference", *(percent(search.reference[check]) for check in checks))
+    for row in search.attempts:
+        table.add_row(
+            row.name + f"\n  {row.changes}" * bool(row.changes),
+            *(percent(row.accuracies.get(check)) for check in checks),
+            "-" if row.latency_ms is None else f"{row.latency_ms:.2f} ms",
+            f"{row.speedup:.1f}x",
+            size(row.bytes),
+            Text("chosen", "bold") if row == search.winner else row.outcome,
+        )
+    speed = "an estimate from the arithmetic" if result.simulated else "the mean for one image and for a batch"
+    say(table, f"Speed is against fp32: {speed}.", "")
+    if result.audit:
+        say("The audit, on the test split:")
+        audited(result.audit)
+        say("")
+    say(*(f"Note: {printable(note)}." for note in result.notes))
+    say(printable(f"Wrote {result.bundle}, and the {'plot' if result.simulated else 'report'} in {result.report}"))
+    if result.simulated:
+        say(f"TensorRT does not run here, so {result.variant} is not audited. Copy the bundle to the device, and run:")
+        say(*(f"  {printable(command)}" for command in result.commands))
+    say(Text.assemble(f"{'Chose' if result.simulated else 'Shipped'} {result.variant}: ", _verdict(result.verdict)))
+
+
 def verified(result: "VerifyResult") -> None:
     say(f"{result.samples:,} images replayed on the {result.engine}", f"The audit's terms: {result.terms.in_words}", "")
     table = _table("model", "clean", "replayed", *(f"{check} drop" for check in result.reference), "result")
@@ -125,6 +155,9 @@ def timings(result: "BenchResult") -> None:
         times = f"{row.p50_ms:.2f} ms", f"{row.p99_ms:.2f} ms"
         table.add_row(row.variant, str(row.batch), *times, f"{row.images_per_second:,.0f}", str(row.calls))
     say(f"On the {result.engine}", "", table)
+    plain = {row.batch: row.p50_ms for row in result.timings if row.variant == "fp32"}
+    slower = [row for row in result.timings if "int8" in row.variant and row.p50_ms > plain.get(row.batch, row.p50_ms)]
+    say(*(f"{row.variant} is slower than fp32 at batch {row.batch}." for row in slower))
 
 
 def diagnoses(found: Sequence["Diagnosis"]) -> None:

@@ -3,5 +3,6 @@
 from .lint import lint_for_tensorrt
 from .parity import ExportError
 from .run import ExportedVariant, ExportResult, export
+from .shipping import ShipResult, ship
 
-__all__ = ["ExportError", "ExportResult", "ExportedVariant", "export", "lint_for_tensorrt"]
+__all__ = ["ExportError", "ExportResult", "ExportedVariant", "ShipResult", "export", "lint_for_tensorrt", "ship"]

@@ -4,8 +4,10 @@ import numpy as np
 from onnx import TensorProto
 
 from ..runtime.images import Batch
-from .calibrate import measure_ranges
 from .graph import Graph, Node, Operand
+from .norms import fold_batch_norms
+from .ranges import Calibration
+from .serialize import describe
 
 # Left out are those that sum many values or their squares, such as norms and global pools: a CPU hides their
 # overflow by computing in FP32, and a GPU does not.
@@ -21,9 +23,10 @@ _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 
 def to_fp16(graph: Graph, images: Batch) -> Graph:
     """Run in FP16 whatever stays well inside its range on `images`. The graph's input and output stay FP32."""
-    computed = [name for name, (kind, _) in graph.describe().items() if kind == TensorProto.FLOAT]
+    graph = fold_batch_norms(graph)
+    computed = [name for name, (kind, _) in describe(graph).items() if kind == TensorProto.FLOAT]
     computed = [name for name in computed if name not in graph.constants and name != "logits"]
-    peaks = {name: max(-low, high) for name, (low, high) in measure_ranges(graph, computed, images).items()}
+    peaks = {name: max(-low, high) for name, (low, high) in Calibration(graph, images).ranges(computed).items()}
     peaks |= {name: np.abs(value).max(initial=0) for name, value in graph.constants.items() if value.dtype.kind == "f"}
     halves: set[str] = set()
     # The final layer and what follows it, so that two close logits do not become a tie.

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
 
+from ..runtime.manifest import Paths
 from ..runtime.schema import InputShape
 
 # The newest operator set that TensorRT 10.3 (JetPack 6) reads in full.
@@ -18,8 +17,9 @@ OPSET = 19
 # Attributes for the rewrites' own use, which are not written.
 OUTPUTS = "_outputs"
 """How many outputs a node has, where that is more than one."""
-KEEP_FLOAT = "_keep_float"
-"""Marks a product with a constant that is no layer, and is not to be quantized."""
+
+CHOOSE = "Choose"
+"""Takes a condition, the value that both sides start from, and the two sides. Only the chosen one is computed."""
 
 Operand = str | NDArray[Any] | np.generic
 """The name of a value in the graph, or a constant."""
@@ -43,11 +43,11 @@ def output_name(first: str, index: int) -> str:
 
 @dataclass
 class Graph:
-    """A classifier from `images` (and `path`, if it has `path_steps`) to `output`."""
+    """A classifier from `images` (and `path`, if it has `paths`) to `output`."""
 
     input: InputShape
     classes: int
-    path_steps: int | None = None
+    paths: Paths | None = None
     batch: int | None = None
     """Set only for a third-party graph that has its batch size built in."""
     opset: int = OPSET
@@ -75,7 +75,7 @@ class Graph:
 
     def rewrite(self, rule: "Rule") -> "Graph":
         """A copy in which `rule` rebuilds each node, or returns None to keep it."""
-        new = Graph(self.input, self.classes, self.path_steps, self.batch, self.opset)
+        new = Graph(self.input, self.classes, self.paths, self.batch, self.opset)
         values: dict[str, Operand] = {"": "", "images": "images", "path": "path", **self.constants}
         for node in self.nodes:
             inputs = [values[name] for name in node.inputs]
@@ -83,40 +83,6 @@ class Graph:
             values.update({name: output_name(first, index) for index, name in enumerate(node.outputs)})
         new.output = str(values[self.output])
         return new
-
-    def describe(self) -> dict[str, tuple[int, int]]:
-        """The ONNX element type and the rank of each computed value. An unknown rank is 0."""
-        model = self.to_onnx(weights=False)
-        graph = onnx.shape_inference.infer_shapes(model).graph
-        tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
-        tensors[self.output] = tensors["logits"]
-        return {name: (tensor.elem_type, len(tensor.shape.dim)) for name, tensor in tensors.items()}
-
-    def to_onnx(self, *, weights: bool = True) -> onnx.ModelProto:
-        """Without `weights`, large constants are declared as inputs."""
-        needed, nodes = {self.output}, []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                outputs = ["logits" if name == self.output else name for name in node.outputs]
-                attributes = {key: value for key, value in node.attributes.items() if not key.startswith("_")}
-                nodes.append(helper.make_node(node.op, node.inputs, outputs, node.output, **attributes))
-        batch, initializers = self.batch or "batch", []
-        inputs = [helper.make_tensor_value_info("images", TensorProto.FLOAT, [batch, *self.input.chw])]
-        if self.path_steps:
-            inputs.append(helper.make_tensor_value_info("path", TensorProto.INT64, [self.path_steps]))
-        for name, value in self.constants.items():
-            if name in needed and (weights or value.size < 100):
-                initializers.append(numpy_helper.from_array(value, name))
-            elif name in needed:
-                inputs.append(
-                    helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-                )
-        output = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [batch, self.classes])
-        graph = helper.make_graph(nodes[::-1], "classifier", inputs, [output], initializers)
-        opsets = [helper.make_opsetid("", self.opset)]
-        version = helper.find_min_ir_version_for(opsets)
-        return helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="edgeproof")
 
 
 Rule = Callable[[Graph, Node, list[Operand]], str | None]

@@ -4,14 +4,18 @@ ONNX Runtime's CPU kernels want uint8 activations on both sides of a convolution
 TensorRT rejects all three: it wants symmetric int8 on the inputs alone, and a float bias.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
+from typing import ClassVar
 
 import numpy as np
 
-from ..runtime.errors import InputError
 from ..runtime.images import Batch
-from .calibrate import Ranges, measure_ranges
-from .graph import KEEP_FLOAT, Graph, Node, Operand
+from ..runtime.manifest import Target, Tuning
+from .graph import Graph, Node, Operand
+from .layers import channel_axis, integer_layers, weight_options
+from .norms import fold_batch_norms
+from .ranges import Calibration, Ranges
 
 Grid = tuple[np.float32, np.integer]
 """A scale and a zero point."""
@@ -19,79 +23,83 @@ Grid = tuple[np.float32, np.integer]
 # Keeps the scale of a dead channel or tensor positive.
 _SMALLEST_RANGE = 1e-6
 _LARGEST_BIAS = 2**30
-_WEIGHT_RANKS = {"Conv": 4, "Gemm": 2, "MatMul": 2}
-# x86 without VNNI adds two products in 16 bits and saturates. 2 * 255 * 64 fits; 2 * 255 * 127 does not.
-_CPU_WEIGHT_LEVELS = 64
 
 
-def quantize_for_tensorrt(graph: Graph, images: Batch) -> Graph:
-    layers = _inner_layers(graph)
-    ranges = measure_ranges(graph, (node.inputs[0] for node in layers.values()), images)
+class Quantizer(ABC):
+    """Makes INT8 graphs of one float graph, calibrated on one set of images."""
 
-    def rule(new: Graph, node: Node, inputs: list[Operand]) -> str | None:
-        if node.output not in layers:
-            return None
-        x, weight, *bias = inputs
-        (low, high), axis = ranges[node.inputs[0]], _channel_axis(node)
-        x = _round_trip(new, x, (np.float32(max(-low, high, _SMALLEST_RANGE) / 127), np.int8(0)))
-        weight = _per_channel(new, weight, _weight_scales(weight, axis, 127), np.int8, axis)
-        return new.add(node.op, x, weight, *bias, **node.attributes)
+    weight_levels: ClassVar[int]
+    rounds_outputs: ClassVar[bool]
+    """Whether a convolution's output is rounded as well as its input."""
 
-    return graph.rewrite(rule)
+    def __init__(self, graph: Graph, images: Batch) -> None:
+        self.graph = fold_batch_norms(graph, as_conv=self.rounds_outputs)
+        self._calibration = Calibration(self.graph, images)
 
-
-def quantize_for_cpu(graph: Graph, images: Batch) -> Graph:
-    layers = _inner_layers(graph)
-    integer_inputs, integer_outputs = _integer_region(graph, layers)
-    tensors = sorted(integer_outputs.union(*integer_inputs.values()))
-    ranges = _shared_across_joins(graph, measure_ranges(graph, tensors, images))
-    grids = {name: _unsigned_grid(*limits) for name, limits in ranges.items()}
-
-    def rule(new: Graph, node: Node, inputs: list[Operand]) -> str:
-        # Rounded for this reader only: another, such as APODE's running sum, keeps the float value.
-        for index, name in enumerate(integer_inputs.get(node.output, ())):
-            if name not in integer_outputs:
-                inputs[index] = _round_trip(new, inputs[index], grids[name])
-        pools_floats = node.op == "MaxPool" and node.inputs[0] not in integer_outputs
-        if pools_floats and node.output in grids and len(node.attributes["kernel_shape"]) == 2:
-            inputs[0] = _round_trip(new, _pin_channels_last(new, inputs[0]), grids[node.output])
-        if node.output in layers:
-            inputs[1:] = _integer_parameters(new, grids[node.inputs[0]][0], _channel_axis(node), *inputs[1:])
-        output = new.add(node.op, *inputs, **node.attributes)
-        return _round_trip(new, output, grids[node.output]) if node.output in integer_outputs else output
-
-    return graph.rewrite(rule)
+    @abstractmethod
+    def quantize(self, tuning: Tuning) -> Graph: ...
 
 
-def _inner_layers(graph: Graph) -> dict[str, Node]:
-    """Every layer with weights but the first and a final dense one, on each branch, unless there are no others.
+class TensorRtQuantizer(Quantizer):
+    weight_levels, rounds_outputs = 127, False
 
-    Both are cheap. Rounding a first one's input would put a grid under the very perturbations being audited.
-    """
+    def quantize(self, tuning: Tuning) -> Graph:
+        layers = integer_layers(self.graph, tuning.float_blocks)
+        ranges = self._calibration.ranges((node.inputs[0] for node in layers.values()), tuning.clipping)
 
-    def has_weights(node: Node) -> bool:
-        weight, *bias = [graph.constants.get(name) for name in node.inputs[1:]] or [None]
-        plain = all(node.attributes.get(factor, 1) == 1 for factor in ("alpha", "beta"))
-        if weight is None or weight.dtype != np.float32 or weight.ndim != _WEIGHT_RANKS.get(node.op) or not plain:
-            return False
-        return all(b is not None and b.shape == (weight.shape[_channel_axis(node)],) for b in bias)
+        def rule(new: Graph, node: Node, inputs: list[Operand]) -> str | None:
+            if node.output not in layers:
+                return None
+            x, weight, *bias = inputs
+            (low, high), axis, options = ranges[node.inputs[0]], channel_axis(node), weight_options(self.graph, node)
+            assert options is not None
+            x = _round_trip(new, x, (np.float32(max(-low, high, _SMALLEST_RANGE) / 127), np.int8(0)))
+            scales = _weight_scales(options, 1 + axis, self.weight_levels)
+            if isinstance(weight, str):
+                weight = _round_trip(new, weight, (scales, np.zeros(len(scales), np.int8)), axis=axis)
+            else:
+                weight = _per_channel(new, weight, scales, np.int8, axis)
+            return new.add(node.op, x, weight, *bias, **node.attributes)
 
-    layers = [node for node in graph.nodes if has_weights(node) and not node.attributes.get(KEEP_FLOAT)]
-    if not layers:
-        raise InputError("the model has no convolution or dense layer to quantize: export it with --precision fp32")
-    weighted, after_layer, before_layer = {node.output for node in layers}, set(), set()
-    for node in graph.nodes:
-        if any(name in weighted or name in after_layer for name in node.inputs):
-            after_layer.update(node.outputs)
-    for node in reversed(graph.nodes):
-        if node.output in weighted or before_layer.intersection(node.outputs):
-            before_layer.update(node.inputs)
-    inner = [n for n in layers if n.output in after_layer and (n.output in before_layer or n.op == "Conv")]
-    return {node.output: node for node in inner or layers}
+        return self.graph.rewrite(rule)
 
 
-def _channel_axis(layer: Node) -> int:
-    return 0 if layer.op == "Conv" or layer.attributes.get("transB") else 1
+class CpuQuantizer(Quantizer):
+    # x86 without VNNI adds two products in 16 bits and saturates. 2 * 255 * 64 fits; 2 * 255 * 127 does not.
+    weight_levels, rounds_outputs = 64, True
+
+    def quantize(self, tuning: Tuning) -> Graph:
+        graph, layers = self.graph, integer_layers(self.graph, tuning.float_blocks)
+        integer_inputs, integer_outputs = _integer_region(graph, layers)
+        tensors = sorted(integer_outputs.union(*integer_inputs.values()))
+        ranges = _shared_across_joins(graph, self._calibration.ranges(tensors, tuning.clipping))
+        grids = {name: _unsigned_grid(*limits) for name, limits in ranges.items()}
+        left_in_float = integer_layers(graph).keys() - layers.keys()
+        # Rounding to a grid that starts at zero is a Relu already. ONNX Runtime sees that, but not inside a branch.
+        read_as_float = {name for node in graph.nodes if node.output not in integer_inputs for name in node.inputs}
+        rounded = grids.keys() - (read_as_float - integer_outputs)
+        redundant = {n.output for n in graph.nodes if n.op == "Relu" and n.output in rounded and not grids[n.output][1]}
+
+        def rule(new: Graph, node: Node, inputs: list[Operand]) -> str:
+            # Rounded for this reader only: another, such as APODE's running sum, keeps the float value.
+            for index, name in enumerate(integer_inputs.get(node.output, ())):
+                if name not in integer_outputs:
+                    inputs[index] = _round_trip(new, inputs[index], grids[name])
+            pools_floats = node.op == "MaxPool" and node.inputs[0] not in integer_outputs
+            if pools_floats and node.output in grids and len(node.attributes["kernel_shape"]) == 2:
+                inputs[0] = _round_trip(new, _pin_channels_last(new, inputs[0]), grids[node.output])
+            if node.output in layers:
+                inputs[1:] = _integer_parameters(new, grids[node.inputs[0]][0], channel_axis(node), *inputs[1:])
+            elif node.output in left_in_float and node.inputs[0] in integer_outputs:
+                # Right behind DequantizeLinear, ONNX Runtime would quantize the layer's weights by itself.
+                inputs[0] = new.add("Sum", inputs[0])
+            output = str(inputs[0]) if node.output in redundant else new.add(node.op, *inputs, **node.attributes)
+            return _round_trip(new, output, grids[node.output]) if node.output in integer_outputs else output
+
+        return graph.rewrite(rule)
+
+
+QUANTIZERS: dict[Target, type[Quantizer]] = {"cpu": CpuQuantizer, "tensorrt": TensorRtQuantizer}
 
 
 def _integer_region(graph: Graph, layers: dict[str, Node]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
@@ -144,7 +152,7 @@ def _pin_channels_last(graph: Graph, x: Operand) -> str:
 
 
 def _integer_parameters(graph: Graph, x_scale: np.float32, axis: int, weight: Operand, *bias: Operand) -> list[Operand]:
-    scales = _weight_scales(weight, axis, _CPU_WEIGHT_LEVELS)
+    scales = _weight_scales(weight, axis, CpuQuantizer.weight_levels)
     if not bias:
         return [_per_channel(graph, weight, scales, np.int8, axis)]
     # A channel whose weights have decayed to nothing must still fit its bias into int32.
@@ -165,8 +173,8 @@ def _weight_scales(weight: Operand, axis: int, levels: int) -> np.ndarray:
     return np.maximum(channels.reshape(len(channels), -1).max(axis=1), np.float32(_SMALLEST_RANGE)) / np.float32(levels)
 
 
-def _round_trip(graph: Graph, x: Operand, grid: Grid) -> str:
-    return graph.add("DequantizeLinear", graph.add("QuantizeLinear", x, *grid), *grid)
+def _round_trip(graph: Graph, x: Operand, grid: tuple[Operand, Operand], **attributes: int) -> str:
+    return graph.add("DequantizeLinear", graph.add("QuantizeLinear", x, *grid, **attributes), *grid, **attributes)
 
 
 def _per_channel(graph: Graph, values: Operand, scales: np.ndarray, dtype: type[np.integer], axis: int) -> str:

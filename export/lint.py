@@ -23,14 +23,16 @@ def lint_for_tensorrt(model: onnx.ModelProto) -> list[str]:
             constants[node.output[0]] = node.attribute[0].t
         for name in node.input:
             readers[name].append(node)
-    quantized_weights = {n.output[0] for n in graph.node if n.op_type == "QuantizeLinear" and n.input[0] in constants}
+    weights = set(constants)
+    for node in graph.node:
+        if node.op_type in ("Gather", "QuantizeLinear") and node.input[0] in weights:
+            weights.add(node.output[0])
 
     problems = []
     for node in graph.node:
         found = list(_operator_problems(node, opset_of(model)))
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            is_weight = node.input[0] in constants or node.input[0] in quantized_weights
-            found += _grid_problems(node, constants, is_weight, readers[node.output[0]])
+            found += _grid_problems(node, constants, node.input[0] in weights, readers[node.output[0]])
         problems += [f"the {node.op_type} node {node.name or node.output[0]} {problem}" for problem in found]
     return problems
 

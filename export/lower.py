@@ -1,4 +1,4 @@
-"""Torch modules as graph nodes. GroupNorm stays one node, for `norms` to spell out for each target."""
+"""Torch modules as graph nodes."""
 
 from collections.abc import Sequence
 from functools import partial, reduce, singledispatch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..train.models.convnet import ConvNet, Unit
 from ..train.models.dcc_ecnn import DccEcnn, DenseLayer, Stage
 from ..train.models.parts import Normalize
-from .graph import Graph, Operand
+from .graph import Graph
 
 
 def array(tensor: Tensor) -> NDArray[np.float32]:
@@ -21,12 +21,6 @@ def array(tensor: Tensor) -> NDArray[np.float32]:
 
 def conv_attributes(conv: nn.Conv2d) -> dict[str, Any]:
     return {"kernel_shape": conv.kernel_size, "strides": conv.stride, "pads": tuple(conv.padding) * 2}
-
-
-def group_norm(graph: Graph, norm: nn.GroupNorm, x: str, scale: Operand, bias: Operand) -> str:
-    """`scale` and `bias` have the shape (channels, 1, 1)."""
-    attributes = {"groups": norm.num_groups, "channels": norm.num_channels, "epsilon": norm.eps}
-    return graph.add("GroupNorm", x, scale, bias, **attributes)
 
 
 def mean(graph: Graph, values: Sequence[str]) -> str:
@@ -58,17 +52,18 @@ def _(module: Normalize, graph: Graph, x: str) -> str:
 
 @lower.register
 def _(module: nn.Conv2d, graph: Graph, x: str) -> str:
-    return graph.add("Conv", x, *map(array, module.parameters()), **conv_attributes(module))
+    return graph.add(
+        "Conv",
+        x,
+        array(module.weight),
+        *([] if module.bias is None else [array(module.bias)]),
+        **conv_attributes(module),
+    )
 
 
 @lower.register
 def _(module: nn.Linear, graph: Graph, x: str) -> str:
     return graph.add("Gemm", x, *map(array, module.parameters()), transB=1)
-
-
-@lower.register
-def _(module: nn.GroupNorm, graph: Graph, x: str) -> str:
-    return group_norm(graph, module, x, *(array(p.view(-1, 1, 1)) for p in module.parameters()))
 
 
 @lower.register

@@ -8,64 +8,106 @@ Two things that the training module computes at every step are folded into const
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import cast
+from functools import partial, reduce
+from operator import itemgetter
+from typing import Literal, cast
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional
 
 from ..train.models.apode import Apode, Dynamics, TimeLayer
-from .graph import Graph, Operand
-from .lower import array, conv_attributes, group_norm, lower, mean
+from .graph import CHOOSE, Graph, Operand
+from .lower import array, conv_attributes, lower, mean
+from .norms import group_norm
+
+Route = Sequence[Sequence[int]] | Literal["gather", "branch"]
+"""The masks to follow, or how the graph follows its `path` input.
+
+TensorRT does best when each step gathers its weights. ONNX Runtime's fast CPU kernels need constant weights, and so
+a branch for each function.
+"""
 
 Pick = Callable[[Sequence[np.ndarray]], Operand]
 """From one constant for each dynamic function, the one that the current step uses."""
 
 
 @torch.no_grad()
-def unroll(model: Apode, graph: Graph, mask: Sequence[int] | None) -> str:
-    """Append the model. One that draws paths follows `mask`, or, with None, the graph's `path` input."""
-    size = model.stem(torch.zeros(1, *graph.input.chw)).shape[2:]
+def unroll(model: Apode, graph: Graph, steps: int, route: Route) -> str:
+    """Append the model, on a grid of `steps`. One that draws no paths ignores `route`."""
+    z0, size = _stem(model, graph)
     functions = cast(list[Dynamics], list(model.functions))
-    steps = model.config.steps
     first = _FoldedLayer([function.first for function in functions], size, gain=1)
     second = _FoldedLayer([function.second for function in functions], size, gain=1 / steps)
 
-    def pick(mask: Sequence[int] | None, step: int, options: Sequence[np.ndarray]) -> Operand:
-        if mask is not None:
-            return options[mask[step]]
-        # Choosing weights, not results, keeps it at one function for each step.
-        return graph.add("Gather", np.stack(options), graph.add("Gather", "path", np.int64(step)))
+    def euler(z: str, step: int, pick: Pick) -> str:
+        t = step / steps
+        return graph.add("Add", z, second.append(graph, first.append(graph, z, t, pick), t, pick))
 
-    def solved(mask: Sequence[int] | None) -> str:
-        z = lower(model.stem, graph, lower(model.normalize, graph, "images"))
-        for step in range(steps):
-            t, chosen = step / steps, partial(pick, mask, step)
-            z = graph.add("Add", z, second.append(graph, first.append(graph, z, t, chosen), t, chosen))
-        return z
+    def by_input(z: str, step: int) -> str:
+        choice = graph.add("Gather", "path", np.int64(step))
+        if route == "gather":
+            return euler(z, step, lambda options: graph.add("Gather", np.stack(options), choice))
+        result, *others = (euler(z, step, itemgetter(index)) for index in range(len(functions)))
+        for index, other in enumerate(others, 1):
+            result = graph.add(CHOOSE, graph.add("Equal", choice, np.int64(index)), z, other, result)
+        return result
 
-    masks = [mask] if model.config.draws_paths else [[index] * steps for index in range(len(functions))]
-    return lower(model.head, graph, mean(graph, list(map(solved, masks))))
+    def along(mask: Sequence[int]) -> str:
+        """The graph never adds a node twice, so masks that start alike share their first steps."""
+        return reduce(lambda z, step: euler(z, step, itemgetter(mask[step])), range(steps), z0)
+
+    if not model.config.draws_paths:
+        return lower(model.head, graph, mean(graph, [along([index] * steps) for index in range(len(functions))]))
+    ends = [reduce(by_input, range(steps), z0)] if isinstance(route, str) else list(map(along, route))
+    logits = [lower(model.head, graph, z) for z in ends]
+    return logits[0] if len(logits) == 1 else _log_of_mean_probability(graph, logits)
+
+
+def _stem(model: Apode, graph: Graph) -> tuple[str, tuple[int, ...]]:
+    z, example = lower(model.normalize, graph, "images"), torch.zeros(1, *graph.input.chw)
+    for conv, norm, _ in cast(list[tuple[nn.Conv2d, nn.GroupNorm, nn.ReLU]], list(model.stem)):
+        example = conv(example)
+        scale, shift = map(array, norm.parameters())
+        z = graph.add("Relu", group_norm(graph, norm, lower(conv, graph, z), example.shape[2:], scale, shift))
+    return z, example.shape[2:]
+
+
+def _log_of_mean_probability(graph: Graph, logits: Sequence[str]) -> str:
+    """Relative to each class's best member, so that nothing underflows."""
+    logs = [graph.add("LogSoftmax", member) for member in logits]
+    best = reduce(partial(graph.add, "Max"), logs)
+    shares = [graph.add("Exp", graph.add("Sub", member, best)) for member in logs]
+    return graph.add("Add", best, graph.add("Log", mean(graph, shares)))
 
 
 class _FoldedLayer:
     """The layer that stands at the same place in each dynamic function."""
 
-    def __init__(self, layers: Sequence[TimeLayer], size: torch.Size, *, gain: float) -> None:
-        self.like = layers[0]
+    def __init__(self, layers: Sequence[TimeLayer], size: Sequence[int], *, gain: float) -> None:
+        self.like, self.size = layers[0], size
         convs, norms = [layer.conv for layer in layers], [layer.norm for layer in layers]
-        ones = torch.ones(1, 1, *size)
         self.weights = [array(conv.weight[:, int(self.like.timed) :]) for conv in convs]
-        self.scales = [array(gain * norm.weight.view(-1, 1, 1)) for norm in norms]
-        self.shifts = [array(gain * norm.bias.view(-1, 1, 1)) for norm in norms]
+        self.scales = [array(gain * norm.weight) for norm in norms]
+        self.shifts = [array(gain * norm.bias) for norm in norms]
         if self.like.timed:
-            self.biases = [array(cast(torch.Tensor, conv.bias).view(-1, 1, 1)) for conv in convs]
-            self.time_maps = [array(functional.conv2d(ones, c.weight[:, :1], padding=c.padding)) for c in convs]
+            ones, grouped = torch.ones(1, 1, *size), (self.like.norm.num_groups, -1)
+            maps = [functional.conv2d(ones, conv.weight[:, :1], padding=conv.padding) for conv in convs]
+            self.time_maps = [array(time_map).reshape(grouped) for time_map in maps]
+            self.biases = [array(cast(torch.Tensor, conv.bias)) for conv in convs]
 
     def append(self, graph: Graph, z: str, t: float, pick: Pick) -> str:
-        y = graph.add("Conv", z, pick(self.weights), **conv_attributes(self.like.conv))
-        if self.like.timed:
-            offset = graph.add("Add", graph.add("Mul", pick(self.time_maps), np.float32(t)), pick(self.biases))
-            y = graph.add("Add", y, offset)
-        return graph.add("Relu", group_norm(graph, self.like.norm, y, pick(self.scales), pick(self.shifts)))
+        weight, offset = pick(self.weights), None
+        parameters = [weight]
+        if self.like.timed and isinstance(weight, str):  # TensorRT takes only a constant as a convolution's bias.
+            by_channel = graph.add("Reshape", pick(self.time_maps), np.array([len(self.biases[0]), -1]))
+            timed = graph.add("Mul", by_channel, np.float32(t))
+            biased = graph.add("Add", timed, pick([bias[:, None] for bias in self.biases]))
+            offset = graph.add("Reshape", biased, np.array(self.time_maps[0].shape))
+        elif self.like.timed:
+            parameters.append(pick(self.biases))
+            offset = graph.add("Mul", pick(self.time_maps), np.float32(t)) if t else None
+        y = graph.add("Conv", z, *parameters, **conv_attributes(self.like.conv))
+        normal = group_norm(graph, self.like.norm, y, self.size, pick(self.scales), pick(self.shifts), offset)
+        return graph.add("Relu", normal)

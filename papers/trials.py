@@ -20,7 +20,7 @@ from edgeproof.audit.subject import Subject
 from edgeproof.cli.terminal import progress_display, remark
 from edgeproof.datasets import Dataset, load_dataset
 from edgeproof.export import export
-from edgeproof.export.variants import why_not_exportable
+from edgeproof.export.sources import why_not_exportable
 from edgeproof.perturb import Threat, arc, fgsm, gaussian_noise, paper_pgd
 from edgeproof.perturb.corruptions import CORRUPTIONS, GROUPS
 from edgeproof.runtime import Bundle, InputError

@@ -56,7 +56,8 @@ class Bundle:
 
     def paths_of(self, name: str) -> Paths | None:
         """How to draw a path for a variant, if it takes one."""
-        return self.manifest.paths if self.variant(name).takes_path else None
+        variant, paths = self.variant(name), self.manifest.paths
+        return paths.on_grid(variant.steps) if paths and variant.takes_path else None
 
     def deployed_by(self, backend: type[Backend]) -> list[str]:
         return [name for name, variant in self.manifest.variants.items() if backend.deploys(variant)]

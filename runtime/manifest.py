@@ -10,6 +10,7 @@ from .schema import DataUse, InputShape, Record, Sha256
 
 Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["cpu", "tensorrt"]
+Clipping = Literal["minmax", "percentile", "mse"]
 EulerPath = NDArray[np.int64]
 """For each Euler step, the index of the dynamic function that it uses."""
 
@@ -40,9 +41,27 @@ class Paths(Record):
     def draw(self, rng: np.random.Generator) -> EulerPath:
         return draw_path(self.probabilities, self.steps, rng)
 
+    def on_grid(self, steps: int | None) -> "Paths":
+        """For a coarser grid. Each of its steps takes the choice that a mask makes at the time when it starts."""
+        if steps is None:
+            return self
+        masks = tuple(tuple(mask[step * self.steps // steps] for step in range(steps)) for mask in self.masks)
+        return self.model_copy(update={"steps": steps, "masks": masks})
+
 
 def draw_path(probabilities: tuple[float, ...], steps: int, rng: np.random.Generator) -> EulerPath:
     return rng.choice(len(probabilities), steps, p=probabilities).astype(np.int64)
+
+
+class Tuning(Record):
+    """What `ship` chose for a variant. The defaults are those of `export`."""
+
+    clipping: Clipping = "minmax"
+    stressed: bool = False
+    """Whether the calibration images included adversarial and corrupted ones."""
+    float_blocks: tuple[int, ...] = ()
+    """The blocks of layers that were not quantized, counted from the input."""
+    fine_tuned: bool = False
 
 
 class Variant(Record):
@@ -53,6 +72,9 @@ class Variant(Record):
     target: Target | None
     """None for a graph that suits every target."""
     takes_path: bool
+    steps: int | None = Field(default=None, ge=1, le=1000)
+    """Set for an Euler grid coarser than the trained one."""
+    tuning: Tuning | None = None
     probe_logits: tuple[tuple[float, ...], ...]
 
 

@@ -29,6 +29,8 @@ class AuditRecord(Record):
     reasons: tuple[str, ...]
     drops: dict[Check, Drop]
     latency_ms: float
+    fp32_latency_ms: float | None = None
+    """None where the audit could not time `fp32` on that engine."""
 
     @property
     def qualifies(self) -> bool:
@@ -83,15 +85,19 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
     records = read_records(bundle)
     local = [record for record in records if record.engine == engine]
     passed = [record for record in local if record.qualifies and not any(other.outranks(record) for other in local)]
-    if passed:
-        best = min(passed, key=lambda record: record.latency_ms)
+    # FP32 arithmetic hardly depends on the engine, so its failure anywhere counts.
+    fp32_failed = any(record.variant == FP32 and record.verdict == "fail" for record in records)
+    faster = [r for r in passed if fp32_failed or r.latency_ms <= (r.fp32_latency_ms or r.latency_ms)]
+    if faster:
+        best = min(faster, key=lambda record: record.latency_ms)
         terms = best.terms
         return Choice(
             best.variant,
             f"the fastest to pass an audit here ({terms.in_words}; "
             f"{', '.join(terms.checks)}; at most {100 * terms.max_drop:g} points lost)",
         )
-    # FP32 arithmetic hardly depends on the engine, so its failure anywhere counts.
-    if any(record.variant == FP32 and record.verdict == "fail" for record in records):
+    if fp32_failed:
         return Choice(REFERENCE, f"{FP32} failed an audit")
+    if passed:
+        return Choice(FP32, f"{passed[0].variant} passed an audit, but is slower here")
     return Choice(FP32, "no variant has passed an audit above quick effort on this engine")

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .bundle import Bundle
-from .engines import Engine, EngineIdentity, find_backend
+from .engines import Engine, EngineIdentity, Logits, find_backend
 from .errors import InputError
 from .evidence import Audited, read_audit, read_rows
-from .images import batches
+from .images import Batch, batches
 from .manifest import REFERENCE
 from .probes import probe_images
 from .progress import Progress, silent
@@ -93,8 +93,11 @@ def verify(
 def _replay(
     bundle: Bundle, name: str, engine: Engine, file: Path, audited: Audited, progress: Progress
 ) -> dict[Check, NDArray[np.float64]]:
-    if bundle.paths_of(name):
-        raise InputError(f"{name} draws random paths, and a replay takes the variants whose path is fixed")
+    paths, rng, names = bundle.paths_of(name), np.random.default_rng(0), [row.name for row in audited.candidates]
+
+    def run(images: Batch) -> Logits:
+        return np.concatenate([engine.run(x[None], paths.draw(rng)) for x in images]) if paths else engine.run(images)
+
     shape, count, models = bundle.manifest.input, audited.samples, 1 + len(audited.candidates)
     rows = max(1, _PIXELS_AT_ONCE // (shape.height * shape.width))
     columns = [read_rows(file, "labels", (count,), rows), read_rows(file, "images", (count, *shape.hwc), rows)]
@@ -104,9 +107,11 @@ def _replay(
     for labels, images, *examples in zip(*columns, strict=True):
         progress(f"replaying on {name}", rows * len(clean), count)
         stacks = [images, *(stack for part in examples for stack in part.swapaxes(0, 1))]
-        scores = [is_right(engine.run(next(batches(stack, shape, rows))), labels) for stack in stacks]
+        scores = [is_right(run(next(batches(stack, shape, rows))), labels) for stack in stacks]
         clean.append(scores[0])
-        worst.append(np.min(scores, axis=0))
+        # The worst of several draws would count a random model's bad luck, so only its own example counts.
+        own = scores[-models:][1 + names.index(name) if name in names and examples else 0]
+        worst.append(own if paths else np.min(scores, axis=0))
     return {"clean": np.concatenate(clean), "adversarial": np.concatenate(worst)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -54,9 +54,9 @@ class Team:
         except Exception as error:  # The others must not be left waiting.
             results[0] = error
         distributed.broadcast_object_list(results)
-        if isinstance(outcome := results[0], Exception):
-            raise outcome
-        return results[0]
+        if isinstance(results[0], Exception):
+            raise results[0]
+        return cast(T, results[0])
 
     def leader_first(self, work: Callable[[], T]) -> T:
         """Each does the work, but the others find whatever the leader has cached."""

@@ -15,7 +15,10 @@ from .operators.arguments import constant
 from .operators.quantized import round_trip
 from .relax import leaking, scores_behind
 
-_FUNCTIONS: dict[str, Operator] = OPERATORS | {"RoundTrip": round_trip}
+_FUNCTIONS: dict[str, Operator] = OPERATORS | {
+    "If": lambda condition, first, second: first if condition else second,
+    "RoundTrip": round_trip,
+}
 
 
 class UnsupportedError(InputError):
@@ -40,9 +43,9 @@ class Program:
         producers, steps = {value: node for node in nodes for value in node.outputs}, []
         for node in nodes:
             if all(value in self._constants for value in node.inputs if value):
-                self._apply(node, self._constants)
+                self._apply(replace(node, only_if=()), self._constants)
             elif self._undoes(node, source := producers.get(node.inputs[0], node)):
-                steps.append(Node("RoundTrip", source.inputs, node.outputs))
+                steps.append(Node("RoundTrip", source.inputs, node.outputs, only_if=node.only_if))
             else:
                 steps.append(node)
         self.output, self.scores = output, scores_behind(output, producers, self._constants)
@@ -90,7 +93,9 @@ class Program:
         return value if value.ndim == 0 or value.dtype == torch.int64 else value.to(self._device)
 
     def _apply(self, node: Node, values: dict[str, Tensor], relaxed: bool = False) -> None:
-        inputs = [values[value] if value else None for value in node.inputs]
+        if not all(bool(values[condition]) == wanted for condition, wanted in node.only_if):
+            return
+        inputs = [values.get(value) if node.op == "If" else values[value] if value else None for value in node.inputs]
         if self._device.type != "cpu" and any(x is not None and x.device.type != "cpu" for x in inputs):
             inputs = [None if x is None else self._placed(x) for x in inputs]
         try:
@@ -122,7 +127,7 @@ def _with_context(node: Node, opset: int) -> Node:
 
 def _unsupported(node: Node, read: set[str]) -> str | None:
     if node.op not in OPERATORS:
-        return node.op
+        return None if node.op == "If" else node.op
     if node.op not in ("DynamicQuantizeLinear", "Split") and read.intersection(filter(None, node.outputs[1:])):
         return f"the second output of {node.op}"
     try:

@@ -1,7 +1,7 @@
 """A graph's nodes in the twin's terms. Fused integer operators become dequantize, compute, quantize."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -25,6 +25,8 @@ class Node:
     inputs: Sequence[str]
     outputs: Sequence[str]
     attributes: dict[str, Any] = field(default_factory=dict)
+    only_if: tuple[tuple[str, bool], ...] = ()
+    """For a node inside If: each condition around it, outermost first, with the value that lets it run."""
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -38,11 +40,29 @@ def read_nodes(graph: onnx.GraphProto) -> Iterator[Node]:
         inputs, outputs = list(proto.input), list(proto.output)
         while inputs and not inputs[-1]:
             inputs.pop()
-        if proto.op_type in _FUSED.get(domain, ()) and not attributes.pop("channels_last", 0):
+        if (domain, proto.op_type) == ("", "If"):
+            yield from _flattened(Node("If", inputs, outputs, attributes))
+        elif proto.op_type in _FUSED.get(domain, ()) and not attributes.pop("channels_last", 0):
             yield from _unfused(Node(proto.op_type, inputs, outputs, attributes))
         else:
             standard = not domain or (domain == _MICROSOFT and proto.op_type in _ALSO_STANDARD)
             yield Node(proto.op_type if standard else f"{domain}.{proto.op_type}", inputs, outputs, attributes)
+
+
+def _flattened(node: Node) -> Iterator[Node]:
+    """The nodes of both branches, under names of their own, and for each output one that takes the side that ran."""
+    sides = []
+    for wanted, key in ((True, "then_branch"), (False, "else_branch")):
+        branch = node.attributes[key]
+        inner = [*(Node("Constant", [], [t.name], {"value": t}) for t in branch.initializer), *read_nodes(branch)]
+        own = {name: f"{node.outputs[0]} {key} {name}" for each in inner for name in each.outputs if name}
+        for each in inner:
+            inputs, outputs = ([own.get(name, name) for name in names] for names in (each.inputs, each.outputs))
+            only_if = ((node.inputs[0], wanted), *((own.get(name, name), value) for name, value in each.only_if))
+            yield replace(each, inputs=inputs, outputs=outputs, only_if=only_if)
+        sides.append([own.get(value.name, value.name) for value in branch.output])
+    for output, *both in zip(node.outputs, *sides, strict=True):
+        yield Node("If", [node.inputs[0], *both], [output])
 
 
 def _unfused(node: Node) -> Iterator[Node]:

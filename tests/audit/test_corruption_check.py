@@ -4,6 +4,7 @@ from toys import FAINT, STRONG, reader, run, subject
 
 from edgeproof.datasets import Split
 from edgeproof.export.graph import Graph
+from edgeproof.export.serialize import to_onnx
 from edgeproof.perturb.corruptions import CORRUPTIONS
 from edgeproof.runtime import InputError, InputShape
 
@@ -12,7 +13,7 @@ def red_or_blue():
     graph = Graph(InputShape(channels=3, height=32, width=32), 2)
     means = graph.add("Flatten", graph.add("GlobalAveragePool", "images"))
     graph.output = graph.add("MatMul", means, np.float32([[1, 0], [0, 0], [0, 1]]))
-    return subject(graph.to_onnx().SerializeToString())
+    return subject(to_onnx(graph).SerializeToString())
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from edgeproof.audit.options import check_options
 from edgeproof.audit.tally import Tally
 from edgeproof.datasets import Split
 from edgeproof.export.graph import Graph
+from edgeproof.export.serialize import to_onnx
 from edgeproof.perturb import Found
 from edgeproof.runtime import InputShape
 
@@ -125,7 +126,7 @@ def test_a_tie_on_a_saturated_output_is_found(effort, sign):
         if saturating:
             grid = np.float32(0.02), np.uint8(128 + sign * 80)
             graph.output = graph.add("DequantizeLinear", graph.add("QuantizeLinear", graph.output, *grid), *grid)
-        return subject(graph.to_onnx().SerializeToString())
+        return subject(to_onnx(graph).SerializeToString())
 
     result = run(model(False), model(True), data=make_data(200), effort=effort)
     assert (result.reference.robust, result.candidates[0].clean) == (1, 1)
@@ -139,7 +140,7 @@ def test_on_the_grid_an_l2_budget_that_is_spread_thinly_is_still_spent():
     sums = graph.add("MatMul", graph.add("Flatten", "images"), np.float32([[0, 1]] * 4096))
     graph.output = graph.add("Add", sums, np.float32([2048 - 150 / 255, 0]))  # 160 pixels of one level fit in eps.
     found = run(
-        subject(graph.to_onnx().SerializeToString()), data=Split(pixels, labels), eps=0.05, norm="l2", pixels="uint8"
+        subject(to_onnx(graph).SerializeToString()), data=Split(pixels, labels), eps=0.05, norm="l2", pixels="uint8"
     )
     assert (found.reference.clean, found.reference.robust) == (1, 0)
 

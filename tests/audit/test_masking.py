@@ -6,6 +6,7 @@ import torch
 from toys import run, subject
 
 from edgeproof.export.graph import Graph
+from edgeproof.export.serialize import to_onnx
 from edgeproof.perturb import Threat, fgsm
 from edgeproof.runtime import InputShape
 from edgeproof.runtime.images import to_batch
@@ -34,7 +35,7 @@ def network(weights, before=lambda graph, x: x, after=lambda graph, x: x):
     graph = Graph(InputShape(channels=1, height=28, width=28), 10)
     hidden = graph.add("Gemm", before(graph, graph.add("Flatten", "images")), *weights[:2], transB=1)
     graph.output = after(graph, graph.add("Gemm", graph.add("Relu", hidden), *weights[2:], transB=1))
-    return subject(graph.to_onnx().SerializeToString())
+    return subject(to_onnx(graph).SerializeToString())
 
 
 def rounded(graph, x):

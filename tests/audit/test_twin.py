@@ -6,6 +6,7 @@ from onnx import helper
 
 from edgeproof.audit import Twin
 from edgeproof.export.graph import Graph
+from edgeproof.export.serialize import to_onnx
 from edgeproof.runtime import Bundle, InputError, InputShape
 from edgeproof.runtime.images import to_batch
 from edgeproof.train import load_checkpoint
@@ -67,7 +68,7 @@ def test_what_is_unsupported_is_named_up_front(op, attributes, message):
     graph = Graph(InputShape(channels=1, height=4, width=4), 2)
     graph.output = graph.add(op, "images", **attributes)
     with pytest.raises(InputError, match=message):
-        Twin(graph.to_onnx().SerializeToString())
+        Twin(to_onnx(graph).SerializeToString())
 
 
 def test_an_operator_from_another_domain_is_not_taken_for_the_standard_one():

@@ -12,6 +12,7 @@ from PIL import Image
 
 from edgeproof.cli import demo, deploy
 from edgeproof.datasets import SAMPLE, load_dataset
+from edgeproof.export.shipping import finetune, material
 from edgeproof.runtime import load
 from edgeproof.runtime.bundle import sha256
 from edgeproof.runtime.engines import CpuEngine
@@ -51,14 +52,16 @@ def test_the_demo_runs_twice_and_overwrites_nothing(cli, checkpoints, tmp_path, 
     for name, file in checkpoints.items():
         info = load_checkpoint(file).info
         monkeypatch.setitem(PRESETS[name], "small", Preset(info.model, info.recipe))
-        monkeypatch.setitem(demo.EPOCHS_AND_AUGMENTATION, name, (1, False))
+        monkeypatch.setitem(demo.EPOCHS_AND_AUGMENTATION, name, (1, "none"))
     monkeypatch.setattr(demo, "AUDITED_IMAGES", 20)
+    monkeypatch.setattr(material, "_FEWEST_SCREENED", 20)
+    monkeypatch.setattr(material, "CALIBRATION_IMAGES", 16)
+    monkeypatch.setattr(finetune, "_UPDATES", 1)
 
     code, out, _ = cli("demo", "--out", tmp_path)
     assert code == 0
-    rows = [line.split() for line in out.splitlines() if " ms " in line]
-    assert [row[0] for row in rows] == ["reference", "fp32", "int8-cpu"] * 2
-    assert rows[2][-1] == "INCONCLUSIVE"
+    assert [line.split()[0] for line in out.splitlines() if " ms " in line].count("int8-cpu") >= 2
+    assert out.count("Shipped fp32: INCONCLUSIVE") == 2, "twenty images can pass nothing"
     written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
 
     code, out, _ = cli("demo", "--out", tmp_path, "--json")

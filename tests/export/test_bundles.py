@@ -7,7 +7,7 @@ import pytest
 
 from edgeproof.datasets import SAMPLE, Fingerprints
 from edgeproof.export import ExportError, export, unroll
-from edgeproof.export.variants import plan_variants
+from edgeproof.export.variants import ALWAYS, plan_variants
 from edgeproof.runtime import Bundle, InputError
 from edgeproof.train import train
 
@@ -33,7 +33,7 @@ def test_the_default_bundle(bundles, model_name):
     ],
 )
 def test_options_choose_the_variants(targets, precisions, has_data, names):
-    assert [plan.name for plan in plan_variants(targets, precisions, has_data=has_data)] == names
+    assert [plan.name for plan in (*ALWAYS[1:], *plan_variants(targets, precisions, has_data=has_data))] == names
 
 
 def test_the_same_seed_gives_identical_files_and_another_a_new_path(checkpoints, bundles, tmp_path):

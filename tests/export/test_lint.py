@@ -2,9 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
-from edgeproof.export import ExportError, export, lint_for_tensorrt, variants
+from edgeproof.export import ExportError, export, lint_for_tensorrt
 from edgeproof.export.graph import Graph
-from edgeproof.export.int8 import quantize_for_cpu
+from edgeproof.export.int8 import QUANTIZERS
+from edgeproof.export.serialize import to_onnx
 from edgeproof.runtime import InputShape
 
 f32, i8 = np.float32, np.int8
@@ -17,7 +18,7 @@ def conv(grid=None, axis=0, bias=False):
     weight = graph.add("DequantizeLinear", WEIGHT, f32([1, 2, 3]), i8([0] * 3), axis=axis)
     biases = [graph.add("DequantizeLinear", np.int32([1, 2, 3]), f32(1))] if bias else []
     graph.output = graph.add("Flatten", graph.add("Conv", x, weight, *biases))
-    return graph.to_onnx()
+    return to_onnx(graph)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +44,11 @@ def test_the_node_that_breaks_a_rule_is_named(options, problem):
 def test_operators_that_tensorrt_mishandles_are_named(op, opset):
     graph = Graph(InputShape(channels=3, height=1, width=1), 3, opset=opset)
     graph.output = graph.add(op, "images")
-    assert f"node {op}_0" in lint_for_tensorrt(graph.to_onnx())[0]
+    assert f"node {op}_0" in lint_for_tensorrt(to_onnx(graph))[0]
 
 
 def test_export_runs_the_lint(checkpoints, npz, sample, tmp_path, monkeypatch):
-    monkeypatch.setattr(variants, "quantize_for_tensorrt", quantize_for_cpu)
+    monkeypatch.setitem(QUANTIZERS, "tensorrt", QUANTIZERS["cpu"])
     with pytest.raises(ExportError, match=r"int8-tensorrt: the QuantizeLinear node QuantizeLinear_\d+ is"):
         export(checkpoints["dcc-ecnn"], out=tmp_path / "bundle", data=npz(sample.train.items[:40]))
     assert not (tmp_path / "bundle").exists()

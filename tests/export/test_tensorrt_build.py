@@ -12,6 +12,7 @@ from edgeproof.export import export
 from edgeproof.runtime import Bundle, InputShape
 from edgeproof.runtime.engines.driver import Gpu
 from edgeproof.runtime.engines.tensorrt.build import logger, plan_for
+from edgeproof.train.models import ApodeConfig
 from edgeproof.train.presets import PRESETS
 
 if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
@@ -58,6 +59,19 @@ def test_every_tensorrt_variant_builds_and_keeps_its_precision(model_name, untra
         "fp16-tensorrt": {("Half", "Half"): total},
         "int8-tensorrt": {("Int8", "Int8"): total - 1, ("Float", "Float"): 1},
     }
+
+
+@pytest.mark.parametrize("options", [{"paths": "random"}, {"paths": 2}, {"steps": 2}], ids=str)
+def test_other_paths_and_steps_build_and_stay_int8(options, untrained, npz, sample, tmp_path, log):
+    data, checkpoint = npz(sample.train.items[:40]), untrained(ApodeConfig(steps=3))
+    bundle = Bundle.open(export(checkpoint, out=tmp_path / "b", data=data, targets=["tensorrt"], **options).bundle)
+    for name, variant in bundle.manifest.variants.items():
+        built = convolution_types(bundle.graph_file(name), log)
+        total = sum(node.op_type == "Conv" for node in onnx.load(bundle.graph_file(name)).graph.node)
+        if variant.precision == "int8":
+            assert built == {("Int8", "Int8"): total - 1, ("Float", "Float"): 1}
+        else:
+            assert set(built) == {("Half", "Half") if variant.precision == "fp16" else ("Float", "Float")}
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "vit"])

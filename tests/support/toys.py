@@ -13,6 +13,7 @@ from edgeproof.audit.session import Session
 from edgeproof.audit.subject import Subject
 from edgeproof.datasets import Dataset, Split
 from edgeproof.export.graph import Graph
+from edgeproof.export.serialize import to_onnx
 from edgeproof.runtime import InputShape
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.manifest import Paths
@@ -40,7 +41,7 @@ def reader(pixel, *, rounded=False, signs=None):
     if signs:
         x = graph.add("Mul", x, graph.add("Gather", np.float32(signs), "path"))
     graph.output = graph.add("MatMul", x, np.outer(np.eye(6)[pixel], [-10, 10]).astype(np.float32))
-    return graph.to_onnx().SerializeToString()
+    return to_onnx(graph).SerializeToString()
 
 
 class Tampered(Twin):

@@ -1,0 +1,136 @@
+"""The other ways to run a model: PyTorch, a stock export on ONNX Runtime, and OpenVINO."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+os.environ["CI"] = "true"  # Turns off OpenVINO's and NNCF's telemetry.
+
+import nncf
+import numpy as np
+import onnxruntime
+import openvino
+import torch
+from onnxruntime import quantization
+from torch import Tensor, nn
+
+from edgeproof.runtime import RequirementError
+from edgeproof.runtime.engines import find_backend
+from edgeproof.train.models import Apode, Model
+
+Run = Callable[[np.ndarray], np.ndarray]
+Entry = tuple[str, str, Run]
+"""A contender's name, its precision, and one way to run it. Of several under one name, the fastest counts."""
+
+_QUANTIZED = {"conv": ["Conv"], "joins": ["Conv", "Concat", "Relu", "MaxPool", "AveragePool"], "all": None}
+
+
+class OnePath(nn.Module):
+    """APODE's own layers in a plain Euler loop on one path, as one would write it for `torch.onnx.export`."""
+
+    def __init__(self, model: Apode, path: Sequence[int]) -> None:
+        super().__init__()
+        self.model, self.path = model, path
+
+    def forward(self, images: Tensor) -> Tensor:
+        z, h = self.model.stem(self.model.normalize(images)), 1 / len(self.path)
+        for step, choice in enumerate(self.path):
+            z = z + h * self.model.functions[choice](torch.tensor(step * h), z)
+        return self.model.head(z)
+
+
+def peers(model: Model, path: Sequence[int], images: np.ndarray, folder: Path, threads: int) -> Iterator[Entry]:
+    """`path` is empty for a model that takes none. `images` calibrate."""
+    logging.disable(logging.WARNING)
+    plain, stock = OnePath(model, path).eval() if isinstance(model, Apode) else model, folder / "stock.onnx"
+    names = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
+    torch.onnx.export(plain, (torch.from_numpy(images[:2]),), stock, **names, external_data=False, verbose=False)
+    quantized = list(_quantized(stock, images))
+
+    yield "PyTorch", "fp32", _in_torch(model, *[path] * bool(path))
+    yield "torch.compile", "fp32", _in_torch(_compiled(plain))
+    yield "ONNX Runtime, stock", "fp32", _on_onnxruntime(stock, threads)
+    for file in quantized:
+        yield "ONNX Runtime, quantize_static", "int8", _on_onnxruntime(file, threads)
+    core = openvino.Core()
+    yield "OpenVINO FP32", "fp32", _on_openvino(core.read_model(stock), threads, "f32")
+    by_nncf = nncf.quantize(core.read_model(stock), nncf.Dataset(images[:, None]), subset_size=len(images))
+    for graph in (by_nncf, *(core.read_model(file) for file in quantized if file.stem.endswith("QDQ"))):
+        for rest in {"f32", core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()}:
+            yield "OpenVINO INT8", "int8", _on_openvino(graph, threads, rest)
+
+    if torch.cuda.is_available():
+        on_gpu = copy.deepcopy(model).cuda()
+        yield "PyTorch on CUDA", "gpu", _in_torch(on_gpu, *[path] * bool(path), device="cuda")
+    for backend in ("cuda", "tensorrt"):
+        with suppress(RequirementError):
+            yield f"Stock on {backend}", "gpu", find_backend(backend)(stock.read_bytes()).run
+
+
+def _compiled(plain: nn.Module) -> nn.Module:
+    """For APODE, its parts: compiled whole, twenty steps take many minutes to build."""
+    torch.compiler.reset()
+    plain = copy.deepcopy(plain).to(memory_format=torch.channels_last)  # pyright: ignore
+    for part in (plain.model.stem, *plain.model.functions) if isinstance(plain, OnePath) else (plain,):
+        part.compile(dynamic=False, options={"freezing": True})
+    return plain
+
+
+def _in_torch(model: nn.Module, *path: Sequence[int], device: str = "cpu") -> Run:
+    @torch.no_grad()
+    def run(images: np.ndarray) -> np.ndarray:
+        return model(torch.from_numpy(images).to(device), *path).cpu().numpy()
+
+    return run
+
+
+def _quantized(stock: Path, images: np.ndarray) -> Iterator[Path]:
+    class Reader(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self._feeds = iter([{"images": images}])
+
+        def get_next(self) -> dict[str, np.ndarray]:
+            return next(self._feeds, None)  # pyright: ignore
+
+    for name, operators in _QUANTIZED.items():
+        for form in quantization.QuantFormat:
+            file = stock.with_name(f"{name}-{form.name}.onnx")
+            try:
+                quantization.quantize_static(
+                    stock,
+                    file,
+                    Reader(),
+                    quant_format=form,
+                    op_types_to_quantize=operators,
+                    per_channel=True,
+                    activation_type=quantization.QuantType.QUInt8,
+                )
+                onnxruntime.InferenceSession(file).run(None, {"images": images[:1]})
+            except Exception as error:  # Several of these forms crash on a graph whose steps share their weights.
+                print(f"  quantize_static, {file.stem}: {type(error).__name__}")
+            else:
+                yield file
+
+
+def _on_onnxruntime(file: Path, threads: int) -> Run:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(None, {"images": images})[0]  # pyright: ignore
+
+
+def _on_openvino(graph: openvino.Model, threads: int, rest: str) -> Run:
+    """Compiled for each batch size, since it is fastest with a fixed shape. `rest` is for what is not INT8."""
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": rest, "PERFORMANCE_HINT": "LATENCY"}
+    requests = {}
+
+    def run(images: np.ndarray) -> np.ndarray:
+        if len(images) not in requests:
+            (fixed := graph.clone()).reshape(list(images.shape))
+            requests[len(images)] = openvino.compile_model(fixed, "CPU", settings).create_infer_request()
+        return requests[len(images)].infer(images, share_inputs=True)[0]
+
+    return run

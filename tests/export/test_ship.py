@@ -1,0 +1,187 @@
+import json
+import shlex
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+from edgeproof.audit.files import Preprocessing
+from edgeproof.datasets import SAMPLE, Fingerprints
+from edgeproof.export import ship
+from edgeproof.export.int8 import CpuQuantizer
+from edgeproof.export.layers import layer_blocks
+from edgeproof.export.ranges import _BINS, _by_percentile, _by_squared_error
+from edgeproof.export.serialize import to_onnx
+from edgeproof.export.shipping import finetune, material, search
+from edgeproof.export.shipping.screen import Screen, Screening
+from edgeproof.export.shipping.workbench import Speed, Workbench
+from edgeproof.export.sources import open_source
+from edgeproof.export.variants import Plan
+from edgeproof.perturb import Threat
+from edgeproof.runtime import Bundle, InputError, load
+from edgeproof.runtime.engines import CpuEngine
+from edgeproof.runtime.images import to_batch
+from edgeproof.runtime.manifest import Tuning
+from edgeproof.runtime.progress import silent
+
+LOOSE = {"data": SAMPLE, "eps": 2 / 255, "max_drop": 8, "samples": 150}
+
+
+@pytest.fixture(autouse=True)
+def small_search_and_no_clock(monkeypatch, tmp_path):
+    """A graph's time follows from its steps and precision, so that no test depends on the machine's load."""
+
+    def speed(self, option, subject):
+        share = (option.plan.steps or 4) / 4 * (0.6 if option.plan.precision == "int8" else 1)
+        share += 0.05 * len(option.tuning.float_blocks)
+        return Speed(share, 1 / share, share > 1)
+
+    real = Workbench.speed
+    monkeypatch.setattr(Workbench, "speed", lambda self, *given: (real if self._simulated else speed)(self, *given))
+    monkeypatch.setattr(CpuEngine, "latency_ms", lambda self, images, path=None: 1.0)
+    monkeypatch.setattr(material, "CALIBRATION_IMAGES", 32)
+    monkeypatch.setattr(material, "_FEWEST_SCREENED", 100)
+    monkeypatch.setattr(finetune, "_UPDATES", 3)
+    monkeypatch.chdir(tmp_path)
+
+
+def screen_by(monkeypatch, keeps):
+    """The screen's own figures, with the outcome that `keeps` gives a variant's name."""
+    real = Screen.__call__
+
+    def rigged(self, subject):
+        found = real(self, subject)
+        return Screening(found.accuracies, found.drops, keeps(subject.name))
+
+    monkeypatch.setattr(Screen, "__call__", rigged)
+
+
+def test_it_ships_a_faster_variant_that_then_is_served(cli, checkpoints, tmp_path, sample):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in LOOSE.items()]
+    code, out, _ = cli("ship", checkpoints["apode"], "--out", "bundle", "--report", "report", *options, "--json")
+    result = json.loads(out)
+    assert (code, result["verdict"]) == (0, "pass")
+    assert load("bundle").variant == result["variant"] != "fp32"
+    assert list(Bundle.open("bundle").manifest.variants) == ["reference", "fp32", result["variant"]]
+    assert [row["name"] for row in result["audit"]["candidates"]] == [result["variant"]]
+    kept = [row["speedup"] for row in result["search"]["attempts"] if row["outcome"] == "kept"]
+    assert result["search"]["winner"]["speedup"] == max(kept)
+    assert json.loads((tmp_path / "report/ship.json").read_text()) == result
+    assert Image.open(tmp_path / "report/search.png").width > 500
+    assert not Fingerprints(Bundle.open("bundle").read_fingerprints()).contains(sample.test.items).any()
+
+
+def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path, monkeypatch):
+    def ruined(source, plan, *_):
+        model = finetune.on_grid(source.model, plan.steps)
+        model.head[-1].weight.data = model.head[-1].weight.data.roll(1, 0)
+        monkeypatch.setattr(Screen, "__call__", lambda self, subject: Screening({}, {}, True))
+        return source.with_model(model)
+
+    screen_by(monkeypatch, lambda name: False)
+    monkeypatch.setattr(search, "fine_tune", ruined)
+    monkeypatch.setattr(search, "_STEPS", ())
+    result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE)
+    assert (result.search.winner.tuning.fine_tuned, result.turned_down.verdict) == (True, "fail")
+    assert (result.variant, result.verdict, load("bundle").variant) == ("fp32", "pass", "fp32")
+    assert "nothing faster than fp32 passed" in result.notes
+    assert (result.report / "turned-down/report.html").exists()
+
+
+def test_it_goes_on_to_float_layers_and_fine_tuning_before_it_settles_for_fp32(checkpoints, monkeypatch):
+    screen_by(monkeypatch, lambda name: name == "fp32")
+    result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"samples": 40}, effort="quick")
+    tunings = [row.tuning for row in result.search.attempts if row.outcome == "rejected"]
+    assert any(tuning.float_blocks for tuning in tunings)
+    assert any(tuning.fine_tuned for tuning in tunings)
+    assert (result.variant, result.turned_down) == ("fp32", None)
+    assert "nothing faster than fp32 passed" in result.notes
+    assert list(Bundle.open("bundle").manifest.variants) == ["reference", "fp32"]
+
+
+def test_int8_that_is_slower_is_named_and_not_shipped(checkpoints, monkeypatch):
+    def speed(self, option, subject):
+        return Speed(2, 1.5, True) if option.plan.precision == "int8" else Speed(1, 1, False)
+
+    monkeypatch.setattr(Workbench, "speed", speed)
+    result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"samples": 40}, effort="quick")
+    assert result.variant == "fp32"
+    assert "slower than fp32 here, for one image: int8-cpu" in result.notes
+
+
+def test_without_a_gpu_tensorrt_is_only_simulated(cli, checkpoints, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    options = ["--data", SAMPLE, "--eps", "2/255", "--max-drop", "8", "--samples", "150", "--target", "tensorrt"]
+    code, out, _ = cli("ship", checkpoints["apode"], "--out", "my bundle", *options)
+    assert (code, "simulated on the CPU" in out, "PASS" in out) == (3, True, False)
+    serve, finish = (shlex.split(line, comments=True) for line in out.splitlines() if "EDGEPROOF_API_KEY" in line)
+    variant = serve[serve.index("--variant") + 1]
+    assert Bundle.open(serve[3]).variant(variant).target == "tensorrt"
+    assert (finish[2:4], float(finish[finish.index("--eps") + 1])) == (["audit", "my bundle"], 2 / 255)
+    assert load("my bundle").variant == "fp32"
+
+
+def test_an_onnx_file_is_audited_on_images_that_the_search_never_saw(bundles, npz, sample, monkeypatch):
+    data = npz(sample.test.items[:400], sample.test.labels[:400])
+    result = ship(bundles["dcc-ecnn"] / "fp32.onnx", out="bundle", **LOOSE | {"data": data}, effort="quick")
+    seen = Fingerprints(Bundle.open("bundle").read_fingerprints())
+    assert len(seen) == 32 + result.search.images
+    assert not seen.contains(np.load(result.report / "evidence.npz")["images"]).any()
+    assert not any(row.tuning.fine_tuned for row in result.search.attempts)
+
+
+def test_bad_input_is_refused_before_anything_is_written(checkpoints, npz, sample, tmp_path):
+    few = npz(sample.train.items[:30], sample.train.labels[:30])
+    for changes, cause in [
+        ({"data": few}, "at least 32 training images"),
+        ({"report": "bundle/report"}, "inside the bundle"),
+        ({"eps": 8}, "8/255"),
+        ({"target": "gpu"}, "no target"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            ship(checkpoints["apode"], out="bundle", **LOOSE | changes)
+    assert list(tmp_path.iterdir()) == [few]
+
+
+def test_fine_tuning_brings_a_coarse_grid_closer_and_leaves_the_original_alone(checkpoints, sample, monkeypatch):
+    monkeypatch.setattr(finetune, "_UPDATES", 60)
+    source, plan = open_source(checkpoints["apode"], Preprocessing(), None, None, "fixed", 0), Plan("int8", "cpu", 1)
+    images, before = to_batch(sample.test.items[:200]), to_onnx(source.graph(Plan())).SerializeToString()
+    tuned = finetune.fine_tune(source, plan, sample.train, Threat(2 / 255), silent)
+
+    def distance(each):
+        found = CpuEngine(to_onnx(each.graph(plan)).SerializeToString()).run(images)
+        return finetune.divergence(torch.from_numpy(CpuEngine(before).run(images)), torch.from_numpy(found)).mean()
+
+    assert distance(tuned) < 0.7 * distance(source)
+    assert to_onnx(source.graph(Plan())).SerializeToString() == before
+
+
+def test_a_block_left_in_float_runs_in_float(checkpoints, model_name, sample, tmp_path):
+    source = open_source(checkpoints[model_name], Preprocessing(), None, None, "fixed", 0)
+    quantizer = CpuQuantizer(source.graph(Plan()), to_batch(sample.train.items[:16]))
+    blocks, options = layer_blocks(quantizer.graph), onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimized.onnx"), 3
+    for index, block in enumerate(blocks):
+        graph = to_onnx(quantizer.quantize(Tuning(float_blocks=(index,))))
+        onnxruntime.InferenceSession(graph.SerializeToString(), options)
+        integer = sum(node.op_type == "QLinearConv" for node in onnx.load(tmp_path / "optimized.onnx").graph.node)
+        assert integer == sum(map(len, blocks)) - len(block)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_clipping_agrees_with_the_values_themselves(seed):
+    values = np.random.default_rng(seed).laplace(0.5, 1, 400_000)
+    extremes = values.min(), values.max()
+    counts = np.histogram(values, _BINS, extremes)[0]
+    assert _by_percentile(counts, *extremes) == pytest.approx(np.quantile(values, [1e-4, 1 - 1e-4]), abs=0.1)
+
+    def error(low, high):
+        step = (high - low) / 255
+        return np.mean((np.rint(values.clip(low, high) / step) * step - values) ** 2)
+
+    tried = [error(share * extremes[0], share * extremes[1]) for share in np.linspace(0.5, 1, 11)]
+    assert error(*_by_squared_error(counts, *extremes)) < 1.02 * min(tried)

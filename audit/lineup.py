@@ -61,6 +61,7 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         engines[remote.variant], judge = remote, BACKENDS[remote.runs_on.backend]
         notes = (
             f"the verdict is bound to the server's engine: copy {AUDITS_FOLDER}/ from this bundle into the server's",
+            f"{FP32} was not timed on that engine: `edgeproof bench` there shows whether {remote.variant} is faster",
         )
 
     subjects, deployed = [], bundle.deployed_by(judge)

@@ -3,6 +3,8 @@
 import copy
 import logging
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +28,13 @@ Entry = tuple[str, str, Run]
 """A contender's name, its precision, and one way to run it. Of several under one name, the fastest counts."""
 
 _QUANTIZED = {"conv": ["Conv"], "joins": ["Conv", "Concat", "Relu", "MaxPool", "AveragePool"], "all": None}
+_TRY_OPENVINO = """
+import sys, openvino
+for batch in (1, 32):
+    graph = openvino.Core().read_model(sys.argv[1])
+    graph.reshape([batch, *(side.get_length() for side in list(graph.input().partial_shape)[1:])])
+    openvino.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": sys.argv[2]})
+"""
 
 
 class OnePath(nn.Module):
@@ -42,7 +51,9 @@ class OnePath(nn.Module):
         return self.model.head(z)
 
 
-def peers(model: Model, path: Sequence[int], images: np.ndarray, folder: Path, threads: int) -> Iterator[Entry]:
+def peers(
+    model: Model, path: Sequence[int], images: np.ndarray, folder: Path, threads: int, *, compiled: bool
+) -> Iterator[Entry]:
     """`path` is empty for a model that takes none. `images` calibrate."""
     logging.disable(logging.WARNING)
     plain, stock = OnePath(model, path).eval() if isinstance(model, Apode) else model, folder / "stock.onnx"
@@ -51,16 +62,21 @@ def peers(model: Model, path: Sequence[int], images: np.ndarray, folder: Path, t
     quantized = list(_quantized(stock, images))
 
     yield "PyTorch", "fp32", _in_torch(model, *[path] * bool(path))
-    yield "torch.compile", "fp32", _in_torch(_compiled(plain))
+    if compiled:
+        yield "torch.compile", "fp32", _in_torch(_compiled(plain))
     yield "ONNX Runtime, stock", "fp32", _on_onnxruntime(stock, threads)
     for file in quantized:
         yield "ONNX Runtime, quantize_static", "int8", _on_onnxruntime(file, threads)
     core = openvino.Core()
     yield "OpenVINO FP32", "fp32", _on_openvino(core.read_model(stock), threads, "f32")
     by_nncf = nncf.quantize(core.read_model(stock), nncf.Dataset(images[:, None]), subset_size=len(images))
-    for graph in (by_nncf, *(core.read_model(file) for file in quantized if file.stem.endswith("QDQ"))):
+    openvino.save_model(by_nncf, folder / "nncf.xml", compress_to_fp16=False)
+    for file in (folder / "nncf.xml", *(file for file in quantized if file.stem.endswith("QDQ"))):
         for rest in {"f32", core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()}:
-            yield "OpenVINO INT8", "int8", _on_openvino(graph, threads, rest)
+            if subprocess.run([sys.executable, "-c", _TRY_OPENVINO, file, rest], check=False).returncode:
+                print(f"  OpenVINO crashes on {file.stem} with {rest}")
+            else:
+                yield "OpenVINO INT8", "int8", _on_openvino(core.read_model(file), threads, rest)
 
     if torch.cuda.is_available():
         on_gpu = copy.deepcopy(model).cuda()

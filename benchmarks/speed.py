@@ -32,7 +32,7 @@ from edgeproof.train import load_checkpoint
 
 BATCHES = (1, 32)
 _TURN_SECONDS = 0.04
-_REST_SECONDS = 0.03
+_REST_SECONDS = 0.06
 """Lets the last contender's workers stop spinning."""
 
 
@@ -72,7 +72,7 @@ def compare(checkpoint: Path, bundles: dict[str, Path], folder: Path, options: a
     manifest, model = opened[""].manifest, load_checkpoint(checkpoint).model
     pixels = load_dataset(SAMPLE).train[: max(BATCHES)].pixels(manifest.input)
     images, path = to_batch(pixels), manifest.paths.masks[0] if manifest.paths else ()
-    entries = list(peers(model, path, images, folder, options.threads))
+    entries = list(peers(model, path, images, folder, options.threads, compiled=not options.no_compile))
     expected = load(bundles[""], variant="fp32", backend="cpu").run(images)
     for name, precision, run in entries:
         if precision == "fp32":
@@ -109,6 +109,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--only", choices=SHAPES, help="one of the paper presets")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes to build"
+    )
     parser.add_argument("--shipped", nargs=2, type=Path, metavar=("CHECKPOINT", "BUNDLE"))
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

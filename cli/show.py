@@ -123,7 +123,13 @@ def shipped(result: "ShipResult") -> None:
             Text("chosen", "bold") if row == search.winner else row.outcome,
         )
     speed = "an estimate from the arithmetic" if result.simulated else "the mean for one image and for a batch"
-    say(table, f"Speed is against fp32: {speed}.", "")
+    say(table, f"Speed is against fp32: {speed}.")
+    if search.winner.precision == "int8":
+        tuning = search.winner.tuning
+        images = "clean, adversarial and corrupted" if tuning.stressed else "clean"
+        blocks = f", with {len(tuning.float_blocks)} of its blocks of layers in float" * bool(tuning.float_blocks)
+        say(f"{search.winner.name} is calibrated by {tuning.clipping} on {images} images{blocks}.")
+    say("")
     if result.audit:
         say("The audit, on the test split:")
         audited(result.audit)

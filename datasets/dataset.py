@@ -107,7 +107,7 @@ class Dataset:
 
     def relabelled(self, split: Split, classes: Sequence[str]) -> Split:
         if self.numbered and (_unnamed(self.classes) or _unnamed(classes)):
-            if (highest := split.labels.max()) >= len(classes):
+            if (highest := split.labels.max(initial=0)) >= len(classes):
                 raise InputError(f"{self.name} has the label {highest}, but the model has {len(classes)} classes")
             return split
         if twice := [name for name, count in Counter(classes).items() if count > 1 and name in self.classes]:

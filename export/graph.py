@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,15 @@ class Graph:
             values.update({name: output_name(first, index) for index, name in enumerate(node.outputs)})
         new.output = str(values[self.output])
         return new
+
+    def pruned(self) -> "Graph":
+        """A copy without the nodes that the output does not need."""
+        needed, kept = {self.output}, []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        return replace(self, nodes=kept[::-1]).rewrite(lambda *_: None)
 
 
 Rule = Callable[[Graph, Node, list[Operand]], str | None]

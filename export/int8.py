@@ -15,6 +15,7 @@ from ..runtime.manifest import Target, Tuning
 from .graph import Graph, Node, Operand
 from .layers import channel_axis, integer_layers, weight_options
 from .norms import fold_batch_norms
+from .pools import pool_first
 from .ranges import Calibration, Ranges
 
 Grid = tuple[np.float32, np.integer]
@@ -33,7 +34,7 @@ class Quantizer(ABC):
     """Whether a convolution's output is rounded as well as its input."""
 
     def __init__(self, graph: Graph, images: Batch) -> None:
-        self.graph = fold_batch_norms(graph, as_conv=self.rounds_outputs)
+        self.graph = pool_first(fold_batch_norms(graph, as_conv=self.rounds_outputs), as_conv=self.rounds_outputs)
         self._calibration = Calibration(self.graph, images)
 
     @abstractmethod

@@ -32,14 +32,14 @@ def integer_layers(graph: Graph, float_blocks: Collection[int] = ()) -> dict[str
 
 
 def layer_blocks(graph: Graph) -> list[list[Node]]:
-    """In order. Steps that share weights are one layer, and a BatchNorm goes with the layer that it feeds."""
+    """In order. Steps that share weights are one layer, and a BatchNorm or a pool goes with the layer that it feeds."""
     by_weights: dict[int, list[Node]] = {}
     waiting: list[Node] = []
     for node in _inner_layers(graph):
         waiting.append(node)
         options = weight_options(graph, node)
         assert options is not None
-        if node.op != "Conv" or options[0, 0].size > 1:
+        if node.op != "Conv" or (options[0, 0].size > 1 and np.ptp(options) > 0):
             by_weights.setdefault(hash(options.tobytes()), []).extend(waiting)
             waiting = []
     layers = [*by_weights.values(), waiting] if waiting else list(by_weights.values())

@@ -66,6 +66,7 @@ def export(
     check_destination(out, force=force, source=model)
     dataset = None if data is None else load_dataset(data, progress=progress)
     source = open_source(model, given, classes, dataset, paths, path_seed)
+    source.only_for_tensorrt = set(targets) == {"tensorrt"}
     plans = [*ALWAYS, *plan_variants(targets, precisions, has_data=data is not None, steps=_coarser(source, steps))]
 
     images, calibration = probe_images(source.shape), None

@@ -53,6 +53,8 @@ class Source(ABC):
     training: DataUse | None = None
     adversarial_eps: float | None = None
     notes: tuple[str, ...] = ()
+    only_for_tensorrt = False
+    """Whether even the graphs that suit any target are to take TensorRT's form."""
 
     @abstractmethod
     def graph(self, plan: Plan) -> Graph:
@@ -126,7 +128,8 @@ class CheckpointSource(Source):
     def graph(self, plan: Plan) -> Graph:
         graph = Graph(self.shape, len(self.classes), self._path_input(plan))
         if isinstance(self.model, Apode):
-            route = self.masks(plan) or ("gather" if plan.is_reference or plan.target == "tensorrt" else "branch")
+            gathers = plan.is_reference or plan.target == "tensorrt" or self.only_for_tensorrt
+            route = self.masks(plan) or ("gather" if gathers else "branch")
             graph.output = unroll(self.model, graph, plan.steps or self.model.config.steps, route)
         else:
             graph.output = lower(self.model, graph, "images")

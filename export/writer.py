@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 
 from ..runtime.atomic import write_folder
-from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, sha256
+from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, Bundle, sha256
 from ..runtime.engines import CpuEngine
-from ..runtime.errors import EdgeproofError, describe
+from ..runtime.errors import EdgeproofError, InputError, describe
 from ..runtime.images import Batch
 from ..runtime.manifest import Manifest, Provenance, Tuning, Variant
 from ..runtime.probes import probe_images
+from ..runtime.records import read_records
 from ..runtime.schema import DataUse
 from .destination import check_destination
 from .graph import Graph
@@ -36,10 +37,15 @@ class Checked:
     """The largest difference from the original's answers. Only FP32 graphs are held to it."""
 
 
+def check_for_tensorrt(name: str, proto: onnx.ModelProto) -> None:
+    if problems := lint_for_tensorrt(proto):
+        raise ExportError(f"TensorRT cannot run {name}: {problems[0]} (--target cpu leaves it out)")
+
+
 def check_graph(source: Source, plan: Plan, graph: Graph, images: Batch, tuning: Tuning | None = None) -> Checked:
     proto = to_onnx(graph)
-    if plan.target == "tensorrt" and (problems := lint_for_tensorrt(proto)):
-        raise ExportError(f"TensorRT cannot run {plan.name}: {problems[0]} (--target cpu leaves it out)")
+    if plan.target == "tensorrt":
+        check_for_tensorrt(plan.name, proto)
     content = proto.SerializeToString()
     try:
         onnx.checker.check_model(content, full_check=True)
@@ -87,5 +93,15 @@ def write_bundle(
         variants={graph.name: graph.variant for graph in graphs},
     )
     files[MANIFEST_FILE] = manifest.model_dump_json(indent=2).encode()
+    files |= _failures(out, manifest)
     check_destination(out, force=force)  # Again: something may have been put there in the meantime.
     write_folder(out, files)
+
+
+def _failures(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    """The FAILs in a bundle that is being replaced, for the files that come out the same: they fail still."""
+    try:
+        records = read_records(Bundle(folder, manifest))
+    except InputError:  # Replacing a bundle is the way to be rid of a damaged record.
+        return {}
+    return dict(record.as_file() for record in records if record.verdict == "fail")

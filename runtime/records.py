@@ -38,6 +38,11 @@ class AuditRecord(Record):
         thorough = self.terms.effort != "quick" and {"clean", "adversarial"} <= set(self.terms.checks)
         return self.verdict == "pass" and thorough
 
+    def as_file(self) -> tuple[str, bytes]:
+        """Named by content, so that a later PASS never replaces an earlier FAIL."""
+        content = self.model_dump_json(indent=2).encode()
+        return f"{AUDITS_FOLDER}/{self.variant}-{sha256(content)[:12]}.json", content
+
     def outranks(self, passed: "AuditRecord") -> bool:
         """Whether this is a FAIL that shows the pass to be wrong, whatever the effort behind either."""
         ours, theirs = self.terms, passed.terms
@@ -60,9 +65,8 @@ class Choice:
 
 
 def write_record(bundle: Bundle, record: AuditRecord) -> None:
-    """Named by content, so that a later PASS never replaces an earlier FAIL."""
-    content = record.model_dump_json(indent=2).encode()
-    write_file(bundle.folder / AUDITS_FOLDER / f"{record.variant}-{sha256(content)[:12]}.json", content)
+    name, content = record.as_file()
+    write_file(bundle.folder / name, content)
 
 
 def read_records(bundle: Bundle) -> list[AuditRecord]:

@@ -28,15 +28,9 @@ class Attempt(Record):
 
     @property
     def changes(self) -> str:
-        """How it differs from what `export` writes under that name."""
-        tuning = self.tuning
-        said = {
-            "tuned": tuning.fine_tuned,
-            tuning.clipping: tuning.clipping != Tuning().clipping,
-            "stressed": tuning.stressed,
-            f"{len(tuning.float_blocks)} float": tuning.float_blocks,
-        }
-        return ", ".join(word for word, applies in said.items() if applies)
+        """The remedies that it has had, in a few words."""
+        blocks = len(self.tuning.float_blocks)
+        return ", ".join(["tuned"] * self.tuning.fine_tuned + [f"{blocks} float"] * bool(blocks))
 
 
 class SearchResult(Record):

@@ -15,16 +15,19 @@ from ...audit.options import check_options
 from ...audit.run import AUDIT_FILES, unused_folder
 from ...audit.twin import UnsupportedError
 from ...datasets import load_dataset
+from ...runtime import Bundle
 from ...runtime.atomic import check_writable, write_file
 from ...runtime.engines import Backend, CpuEngine, TensorRtEngine, find_backend
 from ...runtime.errors import InputError, RequirementError
 from ...runtime.manifest import FP32, REFERENCE, Target, Tuning
 from ...runtime.progress import Progress, Remark, silent
+from ...runtime.records import choose_variant
 from ...runtime.verdict import Effort, Norm, Terms
 from ..destination import check_destination
+from ..serialize import to_onnx
 from ..sources import PathChoice, open_source
-from ..variants import ALWAYS, check_choices
-from ..writer import check_graph, write_bundle
+from ..variants import ALWAYS, Plan, check_choices
+from ..writer import check_for_tensorrt, check_graph, write_bundle
 from .material import Material
 from .plot import search_plot
 from .result import SearchResult, ShipResult
@@ -36,6 +39,8 @@ RESULT_FILE = "ship.json"
 PLOT_FILE = "search.png"
 TURNED_DOWN_FOLDER = "turned-down"
 SAMPLES = 2000
+
+_WRITTEN = (RESULT_FILE, PLOT_FILE, *AUDIT_FILES, *(f"{TURNED_DOWN_FOLDER}/{name}" for name in AUDIT_FILES))
 
 
 def ship(
@@ -71,20 +76,27 @@ def ship(
     if eps == 0:
         raise InputError("a search needs an eps above 0")
     model, out = Path(model), Path(out)
-    folder = unused_folder(out, "ship", (RESULT_FILE, *AUDIT_FILES)) if report is None else Path(report)
+    folder = unused_folder(out, "ship", _WRITTEN) if report is None else Path(report)
     if folder.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{folder} is inside the bundle, which must hold none of your images: choose another --report")
     target, backend = _target_and_backend(target)
     check_destination(out, force=force, source=model)
     check_writable(folder / RESULT_FILE)
+    if (earlier := [folder / name for name in _WRITTEN if (folder / name).exists()]) and not force:
+        raise InputError(f"{folder} holds another run's report: choose another --report, or replace it with --force")
     dataset = load_dataset(data, progress=progress)
     source = open_source(model, Preprocessing(mean, std, resize, crop, layout), classes, dataset, paths, path_seed)
-    dataset, simulated = source.split(dataset), backend.name != target
+    unsplit, dataset, simulated = dataset.test is None, source.split(dataset), backend.name != target
+    source.only_for_tensorrt = target == "tensorrt"
+    if source.only_for_tensorrt:
+        check_for_tensorrt(model.name, to_onnx(source.graph(Plan())))
     if not (audited := min(samples, len(dataset.audit_split(source.classes)))):
         raise InputError(f"{dataset.name} has too few images to hold any out for the audit")
 
     known_eps = eps or (source.adversarial_eps if norm == "linf" else None)
     material = Material(source, dataset, replace(options.threat, eps=known_eps or 0), audited)
+    if unsplit and source.training is None:  # Nothing is fine-tuned, so the audit gets the spare images too.
+        audited = min(samples, audited + len(material.spare))
     graphs = [check_graph(source, plan, source.graph(plan), material.clean) for plan in ALWAYS]
     bench = Workbench(source, backend, material.clean, simulated=simulated)
     try:
@@ -105,20 +117,26 @@ def ship(
     found, winner = search.result(), search.winner
     if winner.plan.name != FP32:
         graphs.append(check_graph(winner.source, winner.plan, winner.graph, material.clean, winner.tuning))
+    for file in earlier:
+        file.unlink()
     write_bundle(out, source, graphs, dataset.use(len(material.clean)), force=force)
     write_file(folder / PLOT_FILE, search_plot(found, terms.max_drop))
     remark(f"The search chose {found.winner.name}.")
 
-    variant, final, turned_down, commands = found.winner.name, None, None, ()
+    variant, verdict, final, turned_down, commands = found.winner.name, None, None, None, ()
     if simulated:
         commands = _device_commands(out, data, variant, terms, samples, random=paths == "random")
     else:
         asked = {"eps": terms.eps, "norm": norm, "max_drop": max_drop, "samples": samples, "effort": effort}
         run = partial(audit, out, data=data, **asked, backend=backend.name, progress=progress, remark=remark)
-        final, turned_down = _audit_winner(run, variant, folder)
-        variant = REFERENCE if final.verdict == "fail" else final.candidates[0].name
+        final, turned_down = _audit_winner(run, variant, out, folder)
+        served = choose_variant(Bundle.open(out), final.engine).variant
+        variant = served if turned_down or variant == FP32 else variant
+        verdict = "fail" if variant == REFERENCE else (final if variant == FP32 else turned_down or final).verdict
+        if (usual := find_backend(None)) is not backend:
+            notes.append(f"this machine's default backend is {usual.name}: serve the bundle with --backend {target}")
     result = ShipResult(
-        verdict=(final and final.verdict) or "inconclusive",
+        verdict=verdict or "inconclusive",
         variant=variant,
         simulated=simulated,
         bundle=out,
@@ -128,7 +146,7 @@ def ship(
         audit=final,
         turned_down=turned_down,
         commands=commands,
-        notes=(*notes, *_notes(found, final, turned_down)),
+        notes=(*notes, *search.notes, *_notes(found, variant, final, turned_down)),
     )
     write_file(folder / RESULT_FILE, result.model_dump_json(indent=2).encode())
     return result
@@ -146,14 +164,22 @@ def _target_and_backend(target: Target | None) -> tuple[Target, type[Backend]]:
         return target, cpu
 
 
-def _audit_winner(run: partial[AuditResult], winner: str, folder: Path) -> tuple[AuditResult, AuditResult | None]:
+def _audit_winner(
+    run: partial[AuditResult], winner: str, bundle: Path, folder: Path
+) -> tuple[AuditResult, AuditResult | None]:
     """No runner-up gets an audit: trying one after another would find a pass by chance."""
-    first = run(variants=[winner], out=folder)
-    if winner == FP32 or (first.verdict == "pass" and not first.slower_than_fp32):
+    first, aside = run(variants=[winner], out=folder), folder / TURNED_DOWN_FOLDER
+
+    def served() -> bool:
+        if first.terms.effort == "quick":  # Which the runtime does not go by.
+            return first.verdict == "pass" and not first.slower_than_fp32
+        return choose_variant(Bundle.open(bundle), first.engine).variant == winner
+
+    if winner == FP32 or served():
         return first, None
-    (folder / TURNED_DOWN_FOLDER).mkdir(exist_ok=True)
+    aside.mkdir(exist_ok=True)
     for name in AUDIT_FILES:
-        (folder / name).replace(folder / TURNED_DOWN_FOLDER / name)
+        (folder / name).replace(aside / name)
     return run(variants=[FP32], out=folder), first
 
 
@@ -163,23 +189,28 @@ def _device_commands(
     asked = f"--eps {terms.eps!r} --norm {terms.norm} --max-drop {100 * terms.max_drop:g} --effort {terms.effort}"
     where, engine = shlex.quote(str(bundle)), f"--backend tensorrt --variant {variant}"
     check = f"edgeproof audit {where} --data {shlex.quote(str(data))} {asked} --samples {samples}"
+    timing = f"edgeproof bench {where} --backend tensorrt  # on the device: is {variant} faster than {FP32}?"
     if random:  # A server never takes a path, so the audit itself has to run there.
         return (f"{check} {engine}  # on the device",)
     return (
+        timing,
         f"EDGEPROOF_API_KEY=KEY edgeproof serve {where} {engine} --host 0.0.0.0  # on the device",
         f"EDGEPROOF_API_KEY=KEY {check} --url http://DEVICE:8000  # here",
     )
 
 
-def _notes(search: SearchResult, final: AuditResult | None, turned_down: AuditResult | None) -> Iterator[str]:
+def _notes(
+    search: SearchResult, shipped: str, final: AuditResult | None, turned_down: AuditResult | None
+) -> Iterator[str]:
     if slower := [a.name for a in search.attempts if a.outcome == "slower" and not a.changes]:
-        yield f"slower than {FP32} here, for one image: {', '.join(slower)}"
-    if turned_down:
-        reasons = "; ".join(turned_down.candidates[0].reasons) or f"it is slower than {FP32}"
+        yield f"slower than {FP32} here for one image, or no faster: {', '.join(slower)}"
+    if turned_down and shipped != search.winner.name:
+        other = f"it is slower than {FP32}" if turned_down.slower_than_fp32 else "it failed an earlier audit"
+        reasons = "; ".join(turned_down.candidates[0].reasons) or other
         yield f"{search.winner.name} won the search, but the audit turned it down: {reasons}"
-    if turned_down or (final and search.winner.name == FP32):
+    if final and shipped in (FP32, REFERENCE):
         yield f"nothing faster than {FP32} passed"
-    if final and final.verdict == "fail":
-        yield f"{FP32} failed too, so the bundle serves {REFERENCE}"
+    if shipped == REFERENCE:
+        yield f"{FP32} failed an audit too, so the bundle serves {REFERENCE}"
     if final and final.terms.effort == "quick":
         yield "a quick audit does not make a variant the default one: name it with --variant, or audit it again"

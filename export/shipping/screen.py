@@ -77,7 +77,8 @@ class _Part:
             return self.scores, self.scores
         chunk, examples = self.chunk, attack(subject, self.chunk, self._threat, self.examples)
         ours, theirs = self._score(subject, examples), self.scores["adversarial"].copy()
-        if len(rows := torch.from_numpy(np.flatnonzero(ours["adversarial"] < theirs))):
+        # Not chosen by the reference's own scores: a random one would have only its lucky ones drawn again.
+        if len(rows := torch.from_numpy(np.flatnonzero(ours["adversarial"] < 1))):
             worst = Worst(self._reference, chunk.images[rows], chunk.labels[rows], self._threat)
             for found in (self.examples, examples):
                 worst.offer("transfer", torch.arange(len(rows)), found[rows])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from ...datasets import Split
+from ...runtime.errors import EdgeproofError
 from ...runtime.manifest import Precision, Target, Tuning
 from ...runtime.progress import Progress
 from ..sources import CheckpointSource, Source
@@ -14,13 +15,13 @@ from .material import Material
 from .result import Attempt, SearchResult
 from .rounding import int8_options
 from .screen import Screen
-from .workbench import Option, Workbench
+from .workbench import GAIN, Option, Workbench
 
 _STEPS = (1, 2, 3, 5, 10)
 _PRECISIONS: dict[Target, tuple[Precision, ...]] = {"cpu": ("int8", "fp32"), "tensorrt": ("int8", "fp16", "fp32")}
-_GAIN = 1.05
-"""A smaller one may be the timing's noise."""
 _GAIN_WORTH_TUNING = 1.1
+
+_Timed = list[tuple[Plan, Attempt]]
 
 
 class Search:
@@ -28,6 +29,7 @@ class Search:
         self._material, self._bench, self._screen, self._progress = material, bench, screen, progress
         self._attempts: list[Attempt] = []
         self._float_verdicts: dict[tuple[Source, int | None], bool] = {}
+        self.notes: list[str] = []
         self.winner = bench.baseline
         self._best = self._attempt(self.winner)
 
@@ -44,27 +46,31 @@ class Search:
                 if all(attempt.name != plan.name for attempt in self._attempts):
                     self._attempts.append(timed)
             elif not self._try(source, plan):
-                rejected.setdefault(plan.steps, (plan, timed))
+                rejected.setdefault(plan.steps, []).append((plan, timed))
         if isinstance(source, CheckpointSource) and len(self._material.spare):
             self._fine_tune(source, list(rejected.values()), self._material.spare)
 
-    def _timed(self, source: Source, target: Target) -> list[tuple[Plan, Attempt]]:
+    def _timed(self, source: Source, target: Target) -> _Timed:
         """Each step count at each precision, as `export` would write it, the fastest first."""
         grids, timed = [None, *(steps for steps in _STEPS if steps < (source.steps or 0))], []
         plans = [Plan(p, None if p == "fp32" else target, steps) for steps, p in product(grids, _PRECISIONS[target])]
+        plans.remove(Plan())
         for done, plan in enumerate(plans):
             self._progress("timing", done, len(plans), plan.name)
-            if plan != Plan():
+            try:
                 graph = make_variant(source.graph(plan), plan, self._material.clean)
                 timed.append((plan, self._describe(Option(source, plan, Tuning(), graph))))
+            except EdgeproofError as error:
+                self.notes.append(f"{plan.name} was left out: {error}")
         return sorted(timed, key=lambda pair: -pair[1].speedup)
 
-    def _fine_tune(self, source: CheckpointSource, rejected: Sequence[tuple[Plan, Attempt]], data: Split) -> None:
-        """By bisection: the more steps a plan has, the less there is to repair."""
-        while rejected := [pair for pair in rejected if self._beats_best(pair[1], _GAIN_WORTH_TUNING)]:
-            plan, _ = rejected[middle := (len(rejected) - 1) // 2]
-            tuned = fine_tune(source, plan, data, self._material.threat, self._progress)
-            rejected = rejected[:middle] if self._try(tuned, plan) else rejected[middle + 1 :]
+    def _fine_tune(self, source: CheckpointSource, grids: Sequence[_Timed], data: Split) -> None:
+        """By bisection, since the more steps a grid has, the less there is to repair. Each has its rejected plans."""
+        while grids := [plans for plans in grids if self._beats_best(plans[0][1], _GAIN_WORTH_TUNING)]:
+            middle = (len(grids) - 1) // 2
+            plans = [plan for plan, _ in grids[middle]]
+            tuned = fine_tune(source, plans[0], data, self._material.threat, self._progress)
+            grids = grids[:middle] if any(self._try(tuned, plan) for plan in plans) else grids[middle + 1 :]
 
     def _try(self, source: Source, plan: Plan) -> bool:
         if plan.precision == "fp32":
@@ -125,5 +131,5 @@ class Search:
             outcome="slower" if speed.slower else "not needed",
         )
 
-    def _beats_best(self, attempt: Attempt, gain: float = _GAIN) -> bool:
+    def _beats_best(self, attempt: Attempt, gain: float = GAIN) -> bool:
         return attempt.speedup > gain * self._best.speedup

@@ -21,6 +21,9 @@ from ..serialize import to_onnx
 from ..sources import Source
 from ..variants import Plan
 
+GAIN = 1.05
+"""A smaller one may be the timing's noise."""
+
 _FULL_BATCH = 32
 _ROUNDS = 9
 _ROUND_MS = 10
@@ -40,7 +43,7 @@ class Speed:
     latency_ms: float | None
     speedup: float
     slower: bool
-    """Whether it takes longer than `fp32` for one image, by which the runtime chooses what to serve."""
+    """Whether it is no faster than `fp32` for one image, by which the runtime chooses what to serve."""
 
 
 class Workbench:
@@ -61,8 +64,10 @@ class Workbench:
             speedup = self._arithmetic(self.baseline) / self._arithmetic(option)
             return Speed(None, speedup, speedup < 1)
         full = min(_FULL_BATCH, subject.engine.max_batch)
-        alone, batched = (1, 1) if option is self.baseline else (self._ratio(subject, size) for size in (1, full))
-        return Speed(self._baseline_ms / alone, math.sqrt(alone * batched), alone < 1)
+        if option is self.baseline:
+            return Speed(self._baseline_ms, 1, False)
+        alone, batched = (self._ratio(subject, size) for size in (1, full))
+        return Speed(self._baseline_ms / alone, math.sqrt(alone * batched), alone < GAIN)
 
     @cached_property
     def _timed_baseline(self) -> Subject:

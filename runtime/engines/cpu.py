@@ -1,10 +1,15 @@
 """The `cpu` backend: ONNX Runtime's CPU provider."""
 
 import hashlib
+import math
+import os
 import platform
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from ..errors import missing_extra
 from ..images import Batch
@@ -14,6 +19,10 @@ from .base import Backend, EngineIdentity, Logits
 # Bounds the memory that one call takes. Larger batches are no faster on a CPU.
 _MAX_BATCH = 64
 _BATCH_PIXELS = 8 * 224 * 224
+_FEWEST_TO_SHARE = 4
+_PIECE = 8
+_LARGEST_SHARED_MODEL = 2**25
+"""A larger model's layers keep every thread busy as they are, and a second copy of it would take much memory."""
 _PROVIDER = ("CPUExecutionProvider", {})
 
 
@@ -26,14 +35,39 @@ class CpuEngine(Backend):
         batch, _, height, width = self._session.get_inputs()[0].shape
         self.min_batch, self.max_batch = (batch, batch) if isinstance(batch, int) else (1, largest_batch(height, width))
         self.classes = self._session.get_outputs()[0].shape[-1]
+        self._threads = threads or _cores()
+        shares = not (save_memory or isinstance(batch, int)) and self._threads > 1
+        self._model = model if shares and len(model) <= _LARGEST_SHARED_MODEL else None
 
     @classmethod
     def identity(cls) -> EngineIdentity:
         return EngineIdentity(backend=cls.name, version=import_onnxruntime().__version__, processor=_processor())
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
-        feeds = {"images": images} if path is None else {"images": images, "path": path}
-        return self._session.run(["logits"], feeds)[0]
+        """ONNX Runtime runs norms and other small operators on one thread, so threads do better to share the images."""
+        feeds = {} if path is None else {"path": path}
+        if self._model is None or len(images) < max(_FEWEST_TO_SHARE, self._threads):
+            return self._session.run(["logits"], feeds | {"images": images})[0]
+        session, pool = self._one_thread_session, _pool(os.getpid(), self._threads - 1)
+
+        size = min(_PIECE, math.ceil(len(images) / self._threads))
+        starts, logits = iter(range(0, len(images), size)), np.empty((len(images), self.classes), np.float32)
+
+        def work() -> None:
+            for start in starts:
+                piece = slice(start, start + size)
+                logits[piece] = session.run(["logits"], feeds | {"images": images[piece]})[0]
+
+        helpers = [pool.submit(work) for _ in range(self._threads - 1)]
+        work()
+        for helper in helpers:
+            helper.result()
+        return logits
+
+    @cached_property
+    def _one_thread_session(self) -> Any:
+        assert self._model is not None
+        return open_session(self._model, threads=1)
 
 
 def largest_batch(height: int, width: int) -> int:
@@ -63,6 +97,16 @@ def import_onnxruntime(extra: str = "cpu") -> Any:
     except ModuleNotFoundError as error:
         raise missing_extra("onnxruntime", extra) from error
     return onnxruntime
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(process: int, workers: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork inherits no threads."""
+    return ThreadPoolExecutor(workers)
 
 
 @cache

@@ -26,6 +26,7 @@ from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.manifest import Tuning
 from edgeproof.runtime.progress import silent
+from edgeproof.runtime.records import read_records, write_record
 
 LOOSE = {"data": SAMPLE, "eps": 2 / 255, "max_drop": 8, "samples": 150}
 
@@ -72,6 +73,8 @@ def test_it_ships_a_faster_variant_that_then_is_served(cli, checkpoints, tmp_pat
     assert json.loads((tmp_path / "report/ship.json").read_text()) == result
     assert Image.open(tmp_path / "report/search.png").width > 500
     assert not Fingerprints(Bundle.open("bundle").read_fingerprints()).contains(sample.test.items).any()
+    with pytest.raises(InputError, match="another run's report"):
+        ship(checkpoints["apode"], out="other", report="report", **LOOSE)
 
 
 def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path, monkeypatch):
@@ -89,6 +92,16 @@ def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path
     assert (result.variant, result.verdict, load("bundle").variant) == ("fp32", "pass", "fp32")
     assert "nothing faster than fp32 passed" in result.notes
     assert (result.report / "turned-down/report.html").exists()
+
+
+def test_a_fail_outlives_the_bundle_if_the_same_file_is_made_again(checkpoints, monkeypatch):
+    screen_by(monkeypatch, lambda name: True)
+    options = LOOSE | {"out": "bundle", "force": True, "max_drop": 10, "samples": 100}
+    assert ship(checkpoints["dcc-ecnn"], **options).variant == "int8-cpu"
+    bundle = Bundle.open("bundle")
+    write_record(bundle, read_records(bundle)[0].model_copy(update={"verdict": "fail"}))
+    again = ship(checkpoints["dcc-ecnn"], **options)
+    assert (again.turned_down.verdict, again.variant, load("bundle").variant) == ("pass", "fp32", "fp32")
 
 
 def test_it_goes_on_to_float_layers_and_fine_tuning_before_it_settles_for_fp32(checkpoints, monkeypatch):
@@ -109,7 +122,7 @@ def test_int8_that_is_slower_is_named_and_not_shipped(checkpoints, monkeypatch):
     monkeypatch.setattr(Workbench, "speed", speed)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"samples": 40}, effort="quick")
     assert result.variant == "fp32"
-    assert "slower than fp32 here, for one image: int8-cpu" in result.notes
+    assert "slower than fp32 here for one image, or no faster: int8-cpu" in result.notes
 
 
 def test_without_a_gpu_tensorrt_is_only_simulated(cli, checkpoints, monkeypatch):
@@ -124,7 +137,7 @@ def test_without_a_gpu_tensorrt_is_only_simulated(cli, checkpoints, monkeypatch)
     assert load("my bundle").variant == "fp32"
 
 
-def test_an_onnx_file_is_audited_on_images_that_the_search_never_saw(bundles, npz, sample, monkeypatch):
+def test_an_onnx_file_is_audited_on_images_that_the_search_never_saw(bundles, npz, sample):
     data = npz(sample.test.items[:400], sample.test.labels[:400])
     result = ship(bundles["dcc-ecnn"] / "fp32.onnx", out="bundle", **LOOSE | {"data": data}, effort="quick")
     seen = Fingerprints(Bundle.open("bundle").read_fingerprints())
@@ -137,13 +150,14 @@ def test_bad_input_is_refused_before_anything_is_written(checkpoints, npz, sampl
     few = npz(sample.train.items[:30], sample.train.labels[:30])
     for changes, cause in [
         ({"data": few}, "at least 32 training images"),
+        ({"data": npz(sample.train.items[:20], name="two.npz")}, "too few images"),
         ({"report": "bundle/report"}, "inside the bundle"),
         ({"eps": 8}, "8/255"),
         ({"target": "gpu"}, "no target"),
     ]:
         with pytest.raises(InputError, match=cause):
             ship(checkpoints["apode"], out="bundle", **LOOSE | changes)
-    assert list(tmp_path.iterdir()) == [few]
+    assert {entry.suffix for entry in tmp_path.iterdir()} == {".npz"}
 
 
 def test_fine_tuning_brings_a_coarse_grid_closer_and_leaves_the_original_alone(checkpoints, sample, monkeypatch):

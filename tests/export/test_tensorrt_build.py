@@ -8,7 +8,7 @@ import onnx
 import pytest
 import zoo
 
-from edgeproof.export import export
+from edgeproof.export import export, lint_for_tensorrt
 from edgeproof.runtime import Bundle, InputShape
 from edgeproof.runtime.engines.driver import Gpu
 from edgeproof.runtime.engines.tensorrt.build import logger, plan_for
@@ -65,6 +65,7 @@ def test_every_tensorrt_variant_builds_and_keeps_its_precision(model_name, untra
 def test_other_paths_and_steps_build_and_stay_int8(options, untrained, npz, sample, tmp_path, log):
     data, checkpoint = npz(sample.train.items[:40]), untrained(ApodeConfig(steps=3))
     bundle = Bundle.open(export(checkpoint, out=tmp_path / "b", data=data, targets=["tensorrt"], **options).bundle)
+    assert not lint_for_tensorrt(onnx.load(bundle.graph_file("fp32")))
     for name, variant in bundle.manifest.variants.items():
         built = convolution_types(bundle.graph_file(name), log)
         total = sum(node.op_type == "Conv" for node in onnx.load(bundle.graph_file(name)).graph.node)
@@ -72,6 +73,11 @@ def test_other_paths_and_steps_build_and_stay_int8(options, untrained, npz, samp
             assert built == {("Int8", "Int8"): total - 1, ("Float", "Float"): 1}
         else:
             assert set(built) == {("Half", "Half") if variant.precision == "fp16" else ("Float", "Float")}
+
+
+def test_the_fp32_that_branches_for_the_cpu_builds_too(untrained, tmp_path, log):
+    bundle = export(untrained(ApodeConfig(steps=2)), out=tmp_path / "b", precisions=["fp32"], paths="random").bundle
+    assert convolution_types(bundle / "fp32.onnx", log) == {("Float", "Float"): 2 + 2 * 2 * 2}
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "vit"])

@@ -142,3 +142,10 @@ def test_a_manifest_that_does_not_fit_is_refused(copy_bundle, edit, message):
     file.write_text(json.dumps(manifest))
     with pytest.raises(EdgeproofError, match=message):
         load(file.parent)
+
+
+@pytest.mark.parametrize("variant", ["reference", "int8-cpu"])
+@pytest.mark.parametrize("count", [4, 7, 70])
+def test_threads_that_share_a_batch_give_each_image_its_own_answer(bundles, sample, variant, count):
+    shared, alone = (load(bundles["apode"], variant=variant, threads=threads, seed=0) for threads in (3, 1))
+    np.testing.assert_allclose(*(each.logits(sample.test.items[:count]) for each in (shared, alone)), atol=1e-4)

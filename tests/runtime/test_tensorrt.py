@@ -16,7 +16,7 @@ import stand_in  # noqa: E402
 from cuda.bindings import driver as real_driver  # noqa: E402
 
 from edgeproof.export.graph import Graph  # noqa: E402
-from edgeproof.export.serialize import to_onnx
+from edgeproof.export.serialize import to_onnx  # noqa: E402
 from edgeproof.runtime import Bundle, InputError, InputShape, RequirementError, load  # noqa: E402
 from edgeproof.runtime.doctor import _tiny_graph  # noqa: E402
 from edgeproof.runtime.engines import CpuEngine, TensorRtEngine, driver  # noqa: E402

@@ -32,7 +32,7 @@ def make_data(count=3000):
 
 
 def reader(pixel, *, rounded=False, signs=None):
-    graph = Graph(SHAPE, 2, path_steps=1 if signs else None)
+    graph = Graph(SHAPE, 2, Paths(steps=1, probabilities=(1,), seed=0, masks=((0,),)) if signs else None)
     x = graph.add("Flatten", "images")
     if rounded:
         grid = np.float32(1 / 255), np.uint8(0)

@@ -77,7 +77,7 @@ def _rounding(model: Model, quantizer: type[Quantizer]) -> Iterator[None]:
             undo.callback(parametrize.remove_parametrizations, conv, "weight", leave_parametrized=False)
             undo.enter_context(conv.register_forward_pre_hook(lambda _, inputs: rounded(*inputs)))
             if quantizer.rounds_outputs:
-                undo.enter_context(conv.register_forward_hook(lambda _, __, output: rounded(output)))
+                undo.enter_context(conv.register_forward_hook(lambda *given: rounded(given[-1])))
         yield
 
 

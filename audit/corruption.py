@@ -12,7 +12,7 @@ from ..runtime.images import Pixels, fit_all, to_batch
 from ..runtime.verdict import Effort
 from .result import CorruptionErrors
 from .sampling import Chunk
-from .subject import Subject
+from .subject import SCORING_PATHS, Subject
 from .tally import Values
 
 COPIES: dict[Effort, int] = {"quick": 1, "standard": SEVERITIES, "full": len(CORRUPTIONS) * SEVERITIES}
@@ -32,7 +32,7 @@ def score_corrupted(
         images = torch.from_numpy(to_batch(np.stack(copies)))
         for scores, subject in zip(cells, subjects, strict=True):
             # Each copy gets a path of its own, so several copies need no more than one each.
-            rounds = max(1, 4 // COPIES[effort])
+            rounds = max(1, SCORING_PATHS // COPIES[effort])
             scores[range(len(chunk)), kinds, levels] = subject.score(images, chunk.labels, rounds=rounds)
     return [{"corruption": np.nanmean(scores.astype(np.float64), axis=(1, 2)), "cells": scores} for scores in cells]
 

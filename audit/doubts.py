@@ -38,6 +38,10 @@ def near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < 1 / classes + 0.1 * (1 - 1 / classes)
 
 
+def too_little_to_lose(accuracy: float, terms: Terms) -> bool:
+    return accuracy < 5 * terms.max_drop
+
+
 def check_preprocessing(name: str, score: Callable[[int], NDArray[np.float64]], classes: int) -> None:
     """Stop early on a third-party model that is no better than guessing. `score` takes a number of images."""
     if (
@@ -56,7 +60,7 @@ def about_the_question(reference: Tally, terms: Terms, classes: int) -> Iterator
     if near_chance(clean := reference["clean"].mean(), classes):
         yield f"the reference is near chance on this data ({clean:.1%}): check that the data fits the model"
     kind, check = ("clean", "clean") if terms.eps is None else ("robust", "adversarial")
-    if (accuracy := reference[check].mean()) < 5 * terms.max_drop:
+    if too_little_to_lose(accuracy := reference[check].mean(), terms):
         yield (
             f"the reference's {kind} accuracy ({accuracy:.1%}) is under five times the allowed drop, "
             f"so there is too little to lose"

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..perturb import fgsm
+from ..perturb.arc import ROUNDS as ARC_ROUNDS
 from ..perturb.autoattack import EOT_DRAWS
 from ..perturb.losses import RIVALS
 from .corruption import COPIES
 from .efforts import PLANS
 from .options import Options
 from .sampling import Chunk
-from .subject import Subject
+from .subject import SCORING_PATHS, Subject
+from .whitebox import ARC_MEMBERS
 
 _CORRUPTING_SECONDS_A_PIXEL = 3e-7
 _LATER_ROUNDS = 1.3
@@ -25,7 +27,7 @@ def seconds_an_image(subjects: Sequence[Subject], trial: Chunk, options: Options
         start = time.perf_counter()
         clean = subject.score(trial.images, trial.labels, rounds=1).mean()
         query = (time.perf_counter() - start) / len(trial)
-        total += query * (subject.draws(4) + copies + 8 * options.attacked)
+        total += query * (subject.draws(SCORING_PATHS) + copies + 8 * options.attacked)
         if options.attacked and subject.twin is None:
             total += query * clean * PLANS[options.terms.effort].queries_without_twin / 2
         elif options.attacked:
@@ -53,6 +55,6 @@ def _attack_seconds(subject: Subject, trial: Chunk, options: Options, clean: flo
     firsts = [(plan.untargeted[0], 1), *((first, RIVALS) for first in plan.targeted[:1])]
     steps = _LATER_ROUNDS * sum(first.steps * subject.draws(first.draws) * runs for first, runs in firsts)
     steps += plan.autoattack * (200 * EOT_DRAWS if subject.paths else 100 * (1 + 2 * RIVALS))
-    steps += ("arc" in options.attacks) * 20 * RIVALS * subject.draws(8)
+    steps += ("arc" in options.attacks) * ARC_ROUNDS * RIVALS * subject.draws(ARC_MEMBERS)
     standing = clean / 2 if options.terms.eps is None else survivors
     return gradient * (10 * clean + steps * standing) + query * plan.square_queries * standing

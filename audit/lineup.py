@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +10,11 @@ from ..runtime import Bundle, InputError, InputShape
 from ..runtime.bundle import AUDITS_FOLDER, sha256
 from ..runtime.engines import BACKENDS, Backend
 from ..runtime.manifest import FP32, REFERENCE
-from ..runtime.records import AuditRecord, write_record
 from ..runtime.words import printable
 from .files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, class_names
 from .files.classes import Classes
 from .remote import RemoteEngine
-from .result import AuditResult, NotAudited
+from .result import NotAudited
 from .subject import Subject
 from .twin import Twin, UnsupportedError
 
@@ -136,22 +134,3 @@ def _with_twin(subject: Subject, make: Callable[[], Twin]) -> Subject:
     except UnsupportedError as error:
         subject.lose_twin(error)
     return subject
-
-
-def keep_verdicts(bundle: Bundle, result: AuditResult) -> None:
-    for candidate in result.candidates:
-        record = AuditRecord(
-            created=datetime.now(timezone.utc),
-            variant=candidate.name,
-            sha256=candidate.sha256,
-            reference_sha256=result.reference.sha256,
-            engine=result.engine,
-            terms=result.terms,
-            samples=result.samples,
-            verdict=candidate.verdict,
-            reasons=candidate.reasons,
-            drops=candidate.drops,
-            latency_ms=candidate.latency_ms,
-            fp32_latency_ms=result.fp32_latency_ms,
-        )
-        write_record(bundle, record)

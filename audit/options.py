@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from ..perturb import Threat
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, check_choices
 from ..runtime.verdict import Check, Effort, Norm, PixelGrid, Terms
 
 NamedAttack = Literal["paper", "arc"]
@@ -48,10 +48,10 @@ def check_options(
     seed: int = 0,
 ) -> Options:
     """`max_drop` is in points."""
-    choices = [("norm", Norm, norm), ("pixel grid", PixelGrid, pixels), ("effort", Effort, effort)]
-    for kind, known, chosen in (*choices, *(("attack", NamedAttack, name) for name in attacks)):
-        if chosen not in get_args(known):
-            raise InputError(f"there is no {kind} {chosen!r}; choose from: {', '.join(get_args(known))}")
+    check_choices("norm", [norm], Norm)
+    check_choices("pixel grid", [pixels], PixelGrid)
+    check_choices("effort", [effort], Effort)
+    check_choices("attack", attacks, NamedAttack)
     if eps is not None and norm == "linf" and not 0 <= eps < 1:
         hint = f"; did you mean {eps:g}/255?" if 1 <= eps < 255 else ""
         raise InputError(f"eps is a share of the pixel range, from 0 to below 1, and is {eps:g}{hint}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
 
@@ -10,14 +11,15 @@ from ..runtime import Bundle, InputError
 from ..runtime.atomic import check_writable, write_file
 from ..runtime.bundle import sha256
 from ..runtime.engines import CpuEngine, find_backend
-from ..runtime.progress import Progress, Remark, silent
+from ..runtime.progress import Progress, Remark, silent, unheard
+from ..runtime.records import AuditRecord, write_record
 from ..runtime.verdict import Check, Effort, Norm, PixelGrid
 from ..runtime.words import printable
 from .evidence import EVIDENCE_FILE, write_evidence
 from .files.classes import Classes
 from .files.interface import Layout, Preprocessing
 from .journal import Journal
-from .lineup import bundle_lineup, file_lineup, keep_verdicts
+from .lineup import bundle_lineup, file_lineup
 from .options import ALL_CHECKS, NamedAttack, check_options
 from .report import as_html, as_markdown, lost_images
 from .result import AuditResult
@@ -34,6 +36,11 @@ def unused_folder(model: Path, options: str, finished: Sequence[str] = (RESULT_F
     stem = f"{model.resolve().stem[:100]}-{sha256(options.encode(errors='replace'))[:6]}"
     folders = (Path("edgeproof-audits") / f"{stem}-{number}" for number in count(1))
     return next(folder for folder in folders if not any((folder / name).exists() for name in finished))
+
+
+def check_outside(folder: Path, bundle: Path, option: str) -> None:
+    if folder.resolve().is_relative_to(bundle.resolve()):
+        raise InputError(f"{folder} is inside the bundle, which must hold none of your images: choose another {option}")
 
 
 def audit(
@@ -62,7 +69,7 @@ def audit(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
-    remark: Remark = lambda line: None,
+    remark: Remark = unheard,
 ) -> AuditResult:
     """Compare a bundle's variants with its reference, or an ONNX file with `reference`; or measure one file.
 
@@ -100,10 +107,8 @@ def audit(
         bundle = Bundle.open(model)
         if reference is not None or classes is not None or given != Preprocessing():
             raise InputError(f"{model} is a bundle, which holds its own reference, preprocessing and class names")
-        if folder and folder.resolve().is_relative_to(model.resolve()):
-            raise InputError(
-                f"{folder} is inside the bundle, which must hold none of your images: choose another --out"
-            )
+        if folder:
+            check_outside(folder, model, "--out")
         lineup, dataset = (
             bundle_lineup(bundle, variants, find_backend(backend), url),
             load_dataset(data, progress=progress),
@@ -114,13 +119,32 @@ def audit(
     result = session.run()
     if bundle:
         try:
-            keep_verdicts(bundle, result)
+            _keep_verdicts(bundle, result)
         except OSError as error:  # A bundle may be read-only.
             note = f"the verdicts could not be kept in {bundle.folder}: {error.strerror}"
             result = result.model_copy(update={"notes": (*result.notes, printable(note))})
     if folder and session.journal:
         _write_files(folder, result, session.journal, lineup.classes)
     return result
+
+
+def _keep_verdicts(bundle: Bundle, result: AuditResult) -> None:
+    for candidate in result.candidates:
+        record = AuditRecord(
+            created=datetime.now(timezone.utc),
+            variant=candidate.name,
+            sha256=candidate.sha256,
+            reference_sha256=result.reference.sha256,
+            engine=result.engine,
+            terms=result.terms,
+            samples=result.samples,
+            verdict=candidate.verdict,
+            reasons=candidate.reasons,
+            drops=candidate.drops,
+            latency_ms=candidate.latency_ms,
+            fp32_latency_ms=result.fp32_latency_ms,
+        )
+        write_record(bundle, record)
 
 
 def _write_files(folder: Path, result: AuditResult, journal: Journal, classes: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from ..datasets import Dataset, Fingerprints
 from ..datasets.cifar_c import CifarC
 from ..perturb.corruptions import CORRUPTIONS
-from ..runtime.progress import Progress, Remark, silent
+from ..runtime.progress import Progress, Remark, silent, unheard
 from ..runtime.verdict import overall
 from ..runtime.words import printable
 from .breakdown import by_class, worst_class, worst_corruption
@@ -45,7 +45,7 @@ class Session:
         cifar10_c: Path | None,
         out: Path | None,
         progress: Progress = silent,
-        remark: Remark = lambda line: None,
+        remark: Remark = unheard,
     ) -> None:
         self.tallies: dict[Subject, Tally] = {}
         """Each image's scores, once it has run."""

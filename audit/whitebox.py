@@ -16,7 +16,7 @@ from .subject import Scores
 from .worst import Worst
 
 _FGSM_DRAWS = 4
-_ARC_MEMBERS = 8
+ARC_MEMBERS = 8
 _GAP = 0.05
 """How far past the boundary an attack goes before it stops, as a share of a typical clean margin."""
 
@@ -49,7 +49,7 @@ class WhiteBox:
 
     def arc(self, rows: Tensor) -> Tensor:
         """Sampled paths stand in for the members, which are too many to list."""
-        paths = self._subject.draw_paths(_ARC_MEMBERS)
+        paths = self._subject.draw_paths(ARC_MEMBERS)
         members = [(1 / len(paths), self._subject.differentiable(path)) for path in paths]
         return self._once("arc", rows, partial(arc, members, threat=self._threat))
 

@@ -17,11 +17,9 @@ SHAPES = {
 }
 
 
-def paper_bundle(
-    name: str, folder: Path, images: int = 160, targets: Sequence[Target] = ("cpu",)
-) -> tuple[Path, Path, np.ndarray]:
+def paper_bundle(name: str, folder: Path, targets: Sequence[Target] = ("cpu",)) -> tuple[Path, Path, np.ndarray]:
     """The checkpoint, its bundle, and the images that they were made from."""
-    sample = load_dataset(SAMPLE).train[:images]
+    sample = load_dataset(SAMPLE).train[:160]
     pixels = sample.pixels(SHAPES[name])
     data, checkpoint, bundle = folder / "data.npz", folder / "model.safetensors", folder / "bundle"
     np.savez(data, images=pixels, labels=sample.labels)

@@ -20,7 +20,7 @@ def operations(bundle: Bundle, variant: str) -> int:
     paths, image = bundle.paths_of(variant), torch.from_numpy(probe_images(bundle.manifest.input)[:1])
     twin = Twin(bundle.read_graph(variant), device="cpu")
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        twin(image, np.array(paths.masks[0]) if paths else None)
+        twin(image, paths.first if paths else None)
     return counter.get_total_flops()
 
 

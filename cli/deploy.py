@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ..runtime import InputError, load
-from ..runtime.images import find_images
+from ..runtime import InputError
 from ..runtime.words import printable
 from . import show
 from .options import Backend, BundlePath, Force, Json, Name, Threads, Variant, Variants, words
@@ -22,6 +21,9 @@ def predict(
     json: Json = False,
 ) -> None:
     """Classify images with a bundle."""
+    from ..runtime import load
+    from ..runtime.images import find_images
+
     classifier = load(bundle, variant=variant, backend=backend)
     files = []
     for path in images:
@@ -132,7 +134,9 @@ def triton(
 
 
 def doctor(
-    graph: Annotated[Path | None, Argument(help="An ONNX file to check against TensorRT's rules instead.")] = None,
+    graph: Annotated[
+        Path | None, Argument(help="An ONNX file to check against TensorRT's rules. Needs the train extra.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Say which backends work on this machine, and why the others do not."""

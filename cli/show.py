@@ -9,20 +9,20 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ..runtime import Prediction
-from ..runtime.verdict import Check, Verdict
 from ..runtime.words import percent, printable, size
 from .terminal import say
 
 if TYPE_CHECKING:  # These are slow to import.
     from ..audit import AuditResult, Measurement
     from ..export import ExportResult, ShipResult
+    from ..runtime import Prediction
     from ..runtime.bench import BenchResult
     from ..runtime.doctor import Diagnosis
+    from ..runtime.verdict import Check, Verdict
     from ..runtime.verify import VerifyResult
     from ..train import TrainResult
 
-_COLOURS: dict[Verdict, str] = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
+_COLOURS: dict["Verdict", str] = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
 def as_json(result: object) -> None:
@@ -57,8 +57,6 @@ def exported(result: "ExportResult") -> None:
     say(table)
     if result.calibration_images:
         say(f"Calibrated on {result.calibration_images} training images.")
-    else:
-        say("No INT8 variants: they need --data to calibrate on.")
     say(*(f"Note: {printable(note)}." for note in result.notes))
     say(f"Wrote {printable(result.bundle)}; `edgeproof audit` checks what its variants lost.")
 
@@ -175,12 +173,12 @@ def linted(problems: Sequence[str]) -> None:
     say(*map(printable, problems or ["It breaks none of TensorRT's rules that can be checked without building it."]))
 
 
-def predictions(names: Sequence[object], results: Sequence[Prediction]) -> None:
+def predictions(names: Sequence[object], results: Sequence["Prediction"]) -> None:
     for name, result in zip(names, results, strict=True):
         say(f"{printable(name)}  {printable(result.label)}  {result.probabilities[result.index]:.1%}")
 
 
-def prediction_rows(names: Sequence[object], results: Sequence[Prediction]) -> list[dict[str, object]]:
+def prediction_rows(names: Sequence[object], results: Sequence["Prediction"]) -> list[dict[str, object]]:
     return [
         {"file": str(name), "index": r.index, "label": r.label, "probabilities": r.probabilities.tolist()}
         for name, r in zip(names, results, strict=True)
@@ -208,5 +206,5 @@ def _measurement(row: "Measurement") -> list[str]:
     return [printable(row.name), *accuracies, f"{row.latency_ms:.2f} ms", size(row.bytes)]
 
 
-def _verdict(verdict: Verdict) -> Text:
+def _verdict(verdict: "Verdict") -> Text:
     return Text(verdict.upper(), f"bold {_COLOURS[verdict]}")

@@ -2,13 +2,14 @@
 
 import io
 import pickle
+import pickletools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..runtime.errors import reading
-from .dataset import Dataset, Split, from_splits
+from .dataset import Dataset, Split, check_size, from_splits
 
 _KIND = "a CIFAR batch"
 
@@ -82,7 +83,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _unpickle(file: Path) -> dict[str, Any]:
-    content = _Unpickler(io.BytesIO(file.read_bytes()), encoding="bytes").load()
+    check_size(file, file.stat().st_size)
+    pickled = file.read_bytes()
+    # The unpickler would set aside memory for any length, or any slot in its memo, that a few bytes name.
+    for opcode, slot, _ in pickletools.genops(pickled):
+        if opcode.name.endswith("PUT") and isinstance(slot, int) and slot > len(pickled):
+            raise ValueError("it names more objects than it can hold")
+    content = _Unpickler(io.BytesIO(pickled), encoding="bytes").load()
     return {_text(key): value for key, value in content.items()}
 
 

@@ -12,8 +12,9 @@ from ..audit.files import Interface, OnnxFile
 from ..runtime.engines.cpu import import_onnxruntime
 from ..runtime.errors import InputError, reading
 from .graph import OPSET, OUTPUTS, Graph, Operand, output_name
+from .lint import CONTROL_FLOW, RANDOM
 
-_NOT_PLAIN = ("If", "Loop", "Scan", "Random", "Bernoulli", "Multinomial")
+_NOT_PLAIN = (*CONTROL_FLOW, *RANDOM)
 _AFTER_SOFTMAX = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 
 

@@ -10,7 +10,8 @@ from onnx import TensorProto, numpy_helper
 from ..audit.twin.nodes import opset_of
 
 _FUSED = ("QLinear", "QGemm", "DynamicQuantize", "ConvInteger", "MatMulInteger")
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+RANDOM = ("Random", "Bernoulli", "Multinomial")
+CONTROL_FLOW = ("If", "Loop", "Scan")
 _TOO_NEW = {"GroupNormalization": 21, "Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23, "Swish": 24}
 
 
@@ -42,9 +43,9 @@ def _operator_problems(node: onnx.NodeProto, opset: int) -> Iterator[str]:
         yield "is an integer operator, and TensorRT takes only QuantizeLinear and DequantizeLinear pairs"
     elif node.domain not in ("", "ai.onnx"):
         yield f"is from {node.domain}, not from standard ONNX"
-    elif node.op_type.startswith(_RANDOM):
+    elif node.op_type.startswith(RANDOM):
         yield "is random, and TensorRT ignores its seed"
-    elif node.op_type in ("If", "Loop", "Scan"):
+    elif node.op_type in CONTROL_FLOW:
         yield "is control flow, which a CUDA graph cannot capture"
     elif opset >= _TOO_NEW.get(node.op_type, opset + 1):
         yield "is newer than TensorRT 10.3: export at opset 20 or lower"

@@ -1,39 +1,9 @@
-"""Normalisation layers, spelled in the operators that each engine runs fastest."""
-
-from collections.abc import Sequence
+"""BatchNorm, respelled for FP16 and INT8."""
 
 import numpy as np
-from torch import nn
 
 from .graph import Graph, Node, Operand
 from .serialize import describe
-
-
-def group_norm(
-    graph: Graph,
-    norm: nn.GroupNorm,
-    x: str,
-    size: Sequence[int],
-    scale: Operand,
-    shift: Operand,
-    offset: Operand | None = None,
-) -> str:
-    """The norm of `x + offset`, as InstanceNormalization over reshaped groups, which every TensorRT reads and fuses.
-
-    The Reshape comes first so that ONNX Runtime transposes an INT8 convolution's output while it is still bytes.
-    """
-    groups, channels = norm.num_groups, norm.num_channels
-    grouped = graph.add("Reshape", x, np.array([0, groups, channels // groups * int(np.prod(size))]))
-    if offset is not None:
-        grouped = graph.add("Add", grouped, offset)
-    ones, zeros = np.ones(channels, np.float32), np.zeros(channels, np.float32)
-    normal = graph.add("InstanceNormalization", grouped, ones[:groups], zeros[:groups], epsilon=norm.eps)
-    normal = graph.add("Reshape", normal, np.array([0, channels, *size]))
-    if isinstance(scale, str):
-        scale, shift = (graph.add("Reshape", value, np.array([-1, 1, 1])) for value in (scale, shift))
-        return graph.add("Add", graph.add("Mul", normal, scale), shift)
-    # One pass over memory, where Mul and Add take two.
-    return graph.add("BatchNormalization", normal, scale, shift, zeros, ones, epsilon=0.0)
 
 
 def fold_batch_norms(graph: Graph, *, as_conv: bool = False) -> Graph:

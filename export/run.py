@@ -70,7 +70,7 @@ def export(
     plans = [*ALWAYS, *plan_variants(targets, precisions, has_data=data is not None, steps=_coarser(source, steps))]
 
     images, calibration = probe_images(source.shape), None
-    if dataset:
+    if dataset and any(plan.precision != "fp32" for plan in plans):
         dataset = source.split(dataset)
         pixels = calibration_images(dataset, source.shape)
         source.fingerprints.add(pixels)
@@ -83,7 +83,8 @@ def export(
     progress("exporting", len(plans), len(plans))
     write_bundle(out, source, graphs, calibration, force=force)
     summary = tuple(ExportedVariant(graph.name, len(graph.content), graph.error) for graph in graphs)
-    return ExportResult(out, summary, calibration.images if calibration else 0, source.notes)
+    hint = ["there are no INT8 variants: they need --data to calibrate on"] * (data is None and not precisions)
+    return ExportResult(out, summary, calibration.images if calibration else 0, (*source.notes, *hint))
 
 
 def _coarser(source: Source, steps: int | None) -> int | None:

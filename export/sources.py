@@ -142,7 +142,7 @@ class CheckpointSource(Source):
                 return parity_error(plan.name, engine.run(images), along_masks(model, inputs, self.masks(plan)))
             # Between them, a path's rotations use every function at every step.
             count = len(paths.probabilities)
-            turns = [(np.array(paths.masks[0], np.int64) + turn) % count for turn in range(count)]
+            turns = [(paths.first + turn) % count for turn in range(count)]
             return max(parity_error(plan.name, engine.run(images, p), model(inputs, p.tolist())) for p in turns)
 
     def _path_input(self, plan: Plan) -> Paths | None:

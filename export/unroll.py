@@ -20,7 +20,6 @@ from torch.nn import functional
 from ..train.models.apode import Apode, Dynamics, TimeLayer
 from .graph import CHOOSE, Graph, Operand
 from .lower import array, conv_attributes, lower, mean
-from .norms import group_norm
 
 Route = Sequence[Sequence[int]] | Literal["gather", "branch"]
 """The masks to follow, or how the graph follows its `path` input.
@@ -70,8 +69,35 @@ def _stem(model: Apode, graph: Graph) -> tuple[str, tuple[int, ...]]:
     for conv, norm, _ in cast(list[tuple[nn.Conv2d, nn.GroupNorm, nn.ReLU]], list(model.stem)):
         example = conv(example)
         scale, shift = map(array, norm.parameters())
-        z = graph.add("Relu", group_norm(graph, norm, lower(conv, graph, z), example.shape[2:], scale, shift))
+        z = graph.add("Relu", _group_norm(graph, norm, lower(conv, graph, z), example.shape[2:], scale, shift))
     return z, example.shape[2:]
+
+
+def _group_norm(
+    graph: Graph,
+    norm: nn.GroupNorm,
+    x: str,
+    size: Sequence[int],
+    scale: Operand,
+    shift: Operand,
+    offset: Operand | None = None,
+) -> str:
+    """The norm of `x + offset`, as InstanceNormalization over reshaped groups, which every TensorRT reads and fuses.
+
+    The Reshape comes first so that ONNX Runtime transposes an INT8 convolution's output while it is still bytes.
+    """
+    groups, channels = norm.num_groups, norm.num_channels
+    grouped = graph.add("Reshape", x, np.array([0, groups, channels // groups * int(np.prod(size))]))
+    if offset is not None:
+        grouped = graph.add("Add", grouped, offset)
+    ones, zeros = np.ones(channels, np.float32), np.zeros(channels, np.float32)
+    normal = graph.add("InstanceNormalization", grouped, ones[:groups], zeros[:groups], epsilon=norm.eps)
+    normal = graph.add("Reshape", normal, np.array([0, channels, *size]))
+    if isinstance(scale, str):
+        scale, shift = (graph.add("Reshape", value, np.array([-1, 1, 1])) for value in (scale, shift))
+        return graph.add("Add", graph.add("Mul", normal, scale), shift)
+    # One pass over memory, where Mul and Add take two.
+    return graph.add("BatchNormalization", normal, scale, shift, zeros, ones, epsilon=0.0)
 
 
 def _log_of_mean_probability(graph: Graph, logits: Sequence[str]) -> str:
@@ -109,5 +135,5 @@ class _FoldedLayer:
             parameters.append(pick(self.biases))
             offset = graph.add("Mul", pick(self.time_maps), np.float32(t)) if t else None
         y = graph.add("Conv", z, *parameters, **conv_attributes(self.like.conv))
-        normal = group_norm(graph, self.like.norm, y, self.size, pick(self.scales), pick(self.shifts), offset)
+        normal = _group_norm(graph, self.like.norm, y, self.size, pick(self.scales), pick(self.shifts), offset)
         return graph.add("Relu", normal)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, check_choices
 from ..runtime.images import Batch
 from ..runtime.manifest import FP32, REFERENCE, Precision, Target, Tuning
 from .fp16 import to_fp16
@@ -27,11 +27,6 @@ class Plan:
 
 
 ALWAYS = (Plan(is_reference=True), Plan(FP32))
-
-
-def check_choices(kind: str, given: Sequence[str], known: object) -> None:
-    if unknown := set(given) - set(get_args(known)):
-        raise InputError(f"there is no {kind} {min(unknown)!r}; choose from: {', '.join(get_args(known))}")
 
 
 def plan_variants(

@@ -11,7 +11,7 @@ import onnx
 from ..runtime.atomic import write_folder
 from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, Bundle, sha256
 from ..runtime.engines import CpuEngine
-from ..runtime.errors import EdgeproofError, InputError, describe
+from ..runtime.errors import EdgeproofError, describe
 from ..runtime.images import Batch
 from ..runtime.manifest import Manifest, Provenance, Tuning, Variant
 from ..runtime.probes import probe_images
@@ -55,7 +55,7 @@ def check_graph(source: Source, plan: Plan, graph: Graph, images: Batch, tuning:
     except Exception as cause:  # Neither library's errors share a base class of their own.
         raise ExportError(f"the {plan.name} graph does not load: {describe(cause)}") from cause
     error = source.check(plan, engine, images[:_PARITY_IMAGES]) if plan.precision == "fp32" else None
-    logits = engine.run(probe_images(source.shape), np.array(graph.paths.masks[0], np.int64) if graph.paths else None)
+    logits = engine.run(probe_images(source.shape), graph.paths.first if graph.paths else None)
     if not np.isfinite(logits).all():
         raise ExportError(f"the {plan.name} graph gives NaN or infinite logits")
     variant = Variant(
@@ -100,8 +100,5 @@ def write_bundle(
 
 def _failures(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     """The FAILs in a bundle that is being replaced, for the files that come out the same: they fail still."""
-    try:
-        records = read_records(Bundle(folder, manifest))
-    except InputError:  # Replacing a bundle is the way to be rid of a damaged record.
-        return {}
+    records = read_records(Bundle(folder, manifest), skip_damaged=True)  # Replacing is the way to be rid of those.
     return dict(record.as_file() for record in records if record.verdict == "fail")

@@ -19,9 +19,9 @@ class Field(nn.Module):
 
 
 class Flow(nn.Module):
-    def __init__(self, functions: int, size: int, *, end: float = 1, steps: int = 20, hidden: int = 32) -> None:
+    def __init__(self, functions: int, size: int, *, end: float = 1, steps: int = 20) -> None:
         super().__init__()
-        self.functions = nn.ModuleList(Field(size, hidden) for _ in range(functions))
+        self.functions = nn.ModuleList(Field(size, 32) for _ in range(functions))
         self.times, self._how = torch.linspace(0, end, steps + 1), Solving()
 
     def forward(self, start: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from edgeproof.audit.options import check_options
 from edgeproof.audit.sampling import Chunk, Sampler
 from edgeproof.audit.session import Session
 from edgeproof.audit.subject import Subject
+from edgeproof.audit.whitebox import ARC_MEMBERS
 from edgeproof.cli.terminal import progress_display, remark
 from edgeproof.datasets import Dataset, load_dataset
 from edgeproof.export import export
@@ -35,7 +36,6 @@ from .scales import Run
 Results = dict[str, Any]
 """By subject: `reference` is the model as trained, and `fp32` is one fixed path of a model that draws them."""
 
-_ARC_PATHS = 8
 _ATTACKS = {"FGSM": fgsm, "PGD": paper_pgd}
 
 
@@ -78,7 +78,7 @@ class Trial:
             if (known := self._checkpoint.model.member_paths) is not None:
                 members = [partial(self._checkpoint.model, path=path) for path in known.tolist()]
             else:
-                members = list(map(subject.differentiable, subject.draw_paths(_ARC_PATHS)))
+                members = list(map(subject.differentiable, subject.draw_paths(ARC_MEMBERS)))
             return arc([(1 / len(members), member) for member in members], images, labels, Threat(eps))
 
         return self._scored(f"ARC-{eps:.4f}-{images}", attack, images, reference_only=True)

@@ -8,10 +8,10 @@ from torch import Tensor
 from .losses import Model, margin, rivals
 from .threat import Threat
 
+ROUNDS = 20
 
-def arc(
-    members: Sequence[tuple[float, Model]], images: Tensor, labels: Tensor, threat: Threat, *, rounds: int = 20
-) -> Tensor:
+
+def arc(members: Sequence[tuple[float, Model]], images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """`members` pairs each deterministic member with its probability."""
     members, eta = sorted(members, key=lambda member: -member[0]), threat.radius
 
@@ -21,7 +21,7 @@ def arc(
         return torch.stack([p * (model(examples).argmax(dim=1) == labels) for p, model in members]).sum(dim=0)
 
     points, reached = images, accuracy(images)
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         local = torch.zeros_like(images)
         for index, (_, model) in enumerate(members):
             normal, distance = _nearest_boundary(model, (points + local).clamp(0, 1), labels)

@@ -1,9 +1,14 @@
 """Run a bundle. Imports neither torch nor onnx, so it installs on a small device."""
 
-from .bundle import Bundle
-from .classifier import Classifier, Prediction, load
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .errors import EdgeproofError, InputError, RequirementError
-from .schema import InputShape
+
+if TYPE_CHECKING:
+    from .bundle import Bundle
+    from .classifier import Classifier, Prediction, load
+    from .schema import InputShape
 
 __all__ = [
     "Bundle",
@@ -15,3 +20,12 @@ __all__ = [
     "RequirementError",
     "load",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These are imported on first use: NumPy and Pydantic would double the time that `edgeproof --help` takes."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(
+        import_module({"Bundle": ".bundle", "InputShape": ".schema"}.get(name, ".classifier"), __name__), name
+    )

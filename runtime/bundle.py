@@ -93,7 +93,7 @@ class Bundle:
     def check_probes(self, name: str, engine: Engine) -> None:
         """At every batch size, for an engine that sets each one up apart."""
         variant, paths, probes = self.variant(name), self.paths_of(name), probe_images(self.manifest.input)
-        path = np.array(paths.masks[0], np.int64) if paths else None
+        path = paths.first if paths else None
         sizes = [2**power for power in range(engine.max_batch.bit_length())] if engine.few_sizes else [len(probes)]
         picks = (np.arange(size) % len(probes) for size in sizes)
         error = max(logit_error(engine.run(probes[rows], path), np.array(variant.probe_logits)[rows]) for rows in picks)

@@ -1,10 +1,11 @@
 """Failures that the user can fix. The command line prints each as one line and exits with 2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 
 class EdgeproofError(Exception):
@@ -37,6 +38,12 @@ def reading(path: Path | str, kind: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{path}: {error.strerror.lower()}") from error
         raise InputError(f"{path} is damaged or is not {kind}: {describe(error)}") from error
+
+
+def check_choices(kind: str, given: Iterable[str], known: object) -> None:
+    """`known` is a Literal."""
+    if unknown := set(given) - set(get_args(known)):
+        raise InputError(f"there is no {kind} {min(unknown)!r}; choose from: {', '.join(get_args(known))}")
 
 
 def check_downloaded(path: Path, content: bytes) -> None:

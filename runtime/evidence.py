@@ -24,8 +24,6 @@ _LARGEST_READ = 2**28
 class AuditedModel(Record):
     name: str
     sha256: Sha256
-    clean: float
-    robust: float | None
 
 
 class Audited(Record):

@@ -38,6 +38,10 @@ class Paths(Record):
             raise ValueError("a mask does not choose one function for each step")
         return self
 
+    @property
+    def first(self) -> EulerPath:
+        return np.array(self.masks[0], np.int64)
+
     def draw(self, rng: np.random.Generator) -> EulerPath:
         return draw_path(self.probabilities, self.steps, rng)
 

@@ -14,3 +14,7 @@ Remark = Callable[[str], None]
 
 def silent(task: str, done: int, total: int, detail: str = "") -> None:
     """The default listener."""
+
+
+def unheard(line: str) -> None:
+    """The default `Remark`."""

@@ -1,5 +1,7 @@
 """Verdicts kept in a bundle's `audits/` folder, and the default variant that follows from them."""
 
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -7,7 +9,7 @@ from typing import Literal
 from .atomic import write_file
 from .bundle import AUDITS_FOLDER, Bundle, sha256
 from .engines import EngineIdentity
-from .errors import reading
+from .errors import InputError, reading
 from .images import is_stray
 from .manifest import FP32, REFERENCE, VariantName
 from .schema import Record, Sha256, parse_versioned
@@ -69,12 +71,12 @@ def write_record(bundle: Bundle, record: AuditRecord) -> None:
     write_file(bundle.folder / name, content)
 
 
-def read_records(bundle: Bundle) -> list[AuditRecord]:
+def read_records(bundle: Bundle, *, skip_damaged: bool = False) -> list[AuditRecord]:
     """The verdicts on the files that the bundle holds now. A damaged one is an error: it may be a FAIL."""
     records = []
     for file in sorted((bundle.folder / AUDITS_FOLDER).glob("*.json")):
         if not is_stray(file):
-            with reading(file, "an audit record"):
+            with suppress(InputError) if skip_damaged else nullcontext(), reading(file, "an audit record"):
                 records.append(parse_versioned(AuditRecord, file.read_bytes(), file))
     hashes = {name: variant.sha256 for name, variant in bundle.manifest.variants.items()}
     return [
@@ -84,11 +86,15 @@ def read_records(bundle: Bundle) -> list[AuditRecord]:
     ]
 
 
+def contradicted(passed: AuditRecord, records: Iterable[AuditRecord]) -> bool:
+    return any(other.engine == passed.engine and other.outranks(passed) for other in records)
+
+
 def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
     """The fastest variant with a qualifying pass on this engine, else the safe default."""
     records = read_records(bundle)
     local = [record for record in records if record.engine == engine]
-    passed = [record for record in local if record.qualifies and not any(other.outranks(record) for other in local)]
+    passed = [record for record in local if record.qualifies and not contradicted(record, local)]
     # FP32 arithmetic hardly depends on the engine, so its failure anywhere counts.
     fp32_failed = any(record.variant == FP32 and record.verdict == "fail" for record in records)
     faster = [r for r in passed if fp32_failed or r.latency_ms <= (r.fp32_latency_ms or r.latency_ms)]

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -32,15 +33,30 @@ def test_the_wheel_holds_every_module_and_the_sample(tmp_path):
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
+def imports(folder):
+    """The full name of everything that a folder imports."""
+    for file in (ROOT / folder).rglob("*.py"):
+        package = ".".join(["edgeproof", *file.relative_to(ROOT).parts[:-1]])
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_point_one_way(folder):
-    imported = {
-        node.module.partition(".")[0]
-        for file in (ROOT / folder).rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.level == len(file.relative_to(ROOT).parts)
-    }
-    assert imported <= MAY_IMPORT[folder]
+    names = [name.split(".") for name in imports(folder)]
+    assert {name[1] for name in names if name[0] == "edgeproof"} <= {folder, *MAY_IMPORT[folder]}
+    if folder in ("runtime", "datasets"):
+        assert not {"torch", "onnx"} & {name[0] for name in names}
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys; from edgeproof.cli import main; main(['--help']); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout.split()
+    assert not {"torch", "onnx", "onnxruntime", "numpy", "pydantic", "starlette"} & set(modules)
 
 
 def test_prediction_and_data_sets_import_neither_torch_nor_onnx(bundles, tmp_path):

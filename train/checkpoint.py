@@ -64,5 +64,8 @@ def load_checkpoint(file: str | os.PathLike[str]) -> Checkpoint:
         fingerprints = Fingerprints(tensors.pop(_FINGERPRINTS).numpy().tobytes())
         with torch.device("meta"):  # So that the metadata alone cannot claim any memory.
             model = build_model(info.model, info.input, len(info.classes))
+        types = {name: tensor.dtype for name, tensor in model.state_dict().items()}
         model.load_state_dict(tensors, assign=True)
+        if odd := [name for name, tensor in tensors.items() if tensor.dtype != types[name]]:
+            raise ValueError(f"{odd[0]} is not {types[odd[0]]}")
     return Checkpoint(info, model.eval(), fingerprints)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from typing_extensions import Unpack
 
-from ..runtime.progress import Progress, Remark, silent
+from ..runtime.progress import Progress, Remark, silent, unheard
 from .arithmetic import Arithmetic, fastest
 from .checkpoint import Checkpoint, CheckpointInfo, check_destination, save_checkpoint
 from .data import Images, prepare
@@ -55,7 +55,7 @@ def train(
     config: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: Progress = silent,
-    remark: Remark = lambda line: None,
+    remark: Remark = unheard,
     **given: Unpack[TrainOptions],
 ) -> TrainResult:
     """Train a model and write its checkpoint. `config` is a TOML file of options. A run that was stopped resumes."""
@@ -65,7 +65,7 @@ def train(
     recipe_for(preset, options, 1)  # A bad recipe is refused before any download.
     with assemble(options.get("device")) as team, _repeatable():
         if not team.leads:
-            progress, remark = silent, lambda line: None
+            progress, remark = silent, unheard
         material = prepare(options, team, files.checkpoint, progress)
         data, validation, test = material.train, material.validation, material.test
         info = CheckpointInfo(

@@ -1,6 +1,6 @@
 """The fastest variant that keeps its robustness: export, search, audit and report."""
 
-from .result import Attempt, ShipResult
+from .result import ShipResult
 from .run import ship
 
-__all__ = ["Attempt", "ShipResult", "ship"]
+__all__ = ["ShipResult", "ship"]

@@ -8,25 +8,26 @@ from functools import partial
 from pathlib import Path
 
 from ...audit import AuditResult, audit
+from ...audit.doubts import too_little_to_lose
 from ...audit.files import Preprocessing
 from ...audit.files.classes import Classes
 from ...audit.files.interface import Layout
 from ...audit.options import check_options
-from ...audit.run import AUDIT_FILES, unused_folder
+from ...audit.run import AUDIT_FILES, check_outside, unused_folder
 from ...audit.twin import UnsupportedError
 from ...datasets import load_dataset
 from ...runtime import Bundle
 from ...runtime.atomic import check_writable, write_file
 from ...runtime.engines import Backend, CpuEngine, TensorRtEngine, find_backend
-from ...runtime.errors import InputError, RequirementError
+from ...runtime.errors import InputError, RequirementError, check_choices
 from ...runtime.manifest import FP32, REFERENCE, Target, Tuning
-from ...runtime.progress import Progress, Remark, silent
-from ...runtime.records import choose_variant
+from ...runtime.progress import Progress, Remark, silent, unheard
+from ...runtime.records import choose_variant, contradicted, read_records
 from ...runtime.verdict import Effort, Norm, Terms
 from ..destination import check_destination
 from ..serialize import to_onnx
 from ..sources import PathChoice, open_source
-from ..variants import ALWAYS, Plan, check_choices
+from ..variants import ALWAYS, Plan
 from ..writer import check_for_tensorrt, check_graph, write_bundle
 from .material import Material
 from .plot import search_plot
@@ -65,7 +66,7 @@ def ship(
     report: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: Progress = silent,
-    remark: Remark = lambda line: None,
+    remark: Remark = unheard,
 ) -> ShipResult:
     """Search the training split for the fastest variant that keeps its robustness, and audit it on the test split.
 
@@ -77,9 +78,8 @@ def ship(
         raise InputError("a search needs an eps above 0")
     model, out = Path(model), Path(out)
     folder = unused_folder(out, "ship", _WRITTEN) if report is None else Path(report)
-    if folder.resolve().is_relative_to(out.resolve()):
-        raise InputError(f"{folder} is inside the bundle, which must hold none of your images: choose another --report")
-    target, backend = _target_and_backend(target)
+    check_outside(folder, out, "--report")
+    (target, backend), usual = _target_and_backend(target), find_backend(None)
     check_destination(out, force=force, source=model)
     check_writable(folder / RESULT_FILE)
     if (earlier := [folder / name for name in _WRITTEN if (folder / name).exists()]) and not force:
@@ -108,18 +108,20 @@ def ship(
     except UnsupportedError as error:
         raise InputError(f"{error}; so no variant could pass, but `edgeproof export` can still make them") from error
     search, notes = Search(material, bench, screen, progress), list(source.notes)
+    if not simulated and usual is not backend:
+        notes.append(f"this machine's default backend is {usual.name}: serve the bundle with --backend {target}")
     if known_eps is None:
         notes.append("eps was chosen to leave the reference about half of its accuracy; --eps sets it")
-    if screen.reference["adversarial"] < 5 * terms.max_drop:
+    if too_little_to_lose(screen.reference["adversarial"], terms):
         notes.append("there was no search: at this eps the reference has too little robustness for anything to pass")
     else:
         search.run(target)
     found, winner = search.result(), search.winner
     if winner.plan.name != FP32:
         graphs.append(check_graph(winner.source, winner.plan, winner.graph, material.clean, winner.tuning))
+    write_bundle(out, source, graphs, dataset.use(len(material.clean)), force=force)
     for file in earlier:
         file.unlink()
-    write_bundle(out, source, graphs, dataset.use(len(material.clean)), force=force)
     write_file(folder / PLOT_FILE, search_plot(found, terms.max_drop))
     remark(f"The search chose {found.winner.name}.")
 
@@ -133,8 +135,6 @@ def ship(
         served = choose_variant(Bundle.open(out), final.engine).variant
         variant = served if turned_down or variant == FP32 else variant
         verdict = "fail" if variant == REFERENCE else (final if variant == FP32 else turned_down or final).verdict
-        if (usual := find_backend(None)) is not backend:
-            notes.append(f"this machine's default backend is {usual.name}: serve the bundle with --backend {target}")
     result = ShipResult(
         verdict=verdict or "inconclusive",
         variant=variant,
@@ -170,12 +170,9 @@ def _audit_winner(
     """No runner-up gets an audit: trying one after another would find a pass by chance."""
     first, aside = run(variants=[winner], out=folder), folder / TURNED_DOWN_FOLDER
 
-    def served() -> bool:
-        if first.terms.effort == "quick":  # Which the runtime does not go by.
-            return first.verdict == "pass" and not first.slower_than_fp32
-        return choose_variant(Bundle.open(bundle), first.engine).variant == winner
-
-    if winner == FP32 or served():
+    records = read_records(Bundle.open(bundle))
+    newest = max((record for record in records if record.variant == winner), key=lambda record: record.created)
+    if winner == FP32 or (first.verdict == "pass" and not first.slower_than_fp32 and not contradicted(newest, records)):
         return first, None
     aside.mkdir(exist_ok=True)
     for name in AUDIT_FILES:
@@ -193,7 +190,7 @@ def _device_commands(
     if random:  # A server never takes a path, so the audit itself has to run there.
         return (f"{check} {engine}  # on the device",)
     return (
-        timing,
+        *[timing] * (variant != FP32),
         f"EDGEPROOF_API_KEY=KEY edgeproof serve {where} {engine} --host 0.0.0.0  # on the device",
         f"EDGEPROOF_API_KEY=KEY {check} --url http://DEVICE:8000  # here",
     )

@@ -35,7 +35,7 @@ class Screen:
         self, reference: Subject, chunks: Sequence[Chunk], threat: Threat, max_drop: float, audited: int
     ) -> None:
         """`audited` is the number of images that the audit will have."""
-        self._reference, self._threat, self._max_drop, self._audited = reference, threat, max_drop, audited
+        self._max_drop, self._audited = max_drop, audited
         self._parts = [_Part(reference, chunk, threat) for chunk in chunks]
         self.images = sum(map(len, chunks))
         self.reference = _means([part.scores for part in self._parts])

@@ -91,7 +91,7 @@ class Workbench:
     def _arithmetic(self, option: Option) -> float:
         """Its multiplications, weighted by the width of their numbers."""
         exact = self._source.graph(option.plan)
-        twin, path = Twin(to_onnx(exact), batch=exact.batch), exact.paths and np.array(exact.paths.masks[0])
+        twin, path = Twin(to_onnx(exact), batch=exact.batch), exact.paths and exact.paths.first
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             twin(torch.from_numpy(self._images[:1]).to(twin.device), path)
         in_float = len(option.tuning.float_blocks) / len(layer_blocks(exact))

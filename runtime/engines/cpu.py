@@ -88,6 +88,8 @@ def open_session(
     options.log_severity_level = 4  # Errors are raised too, and need not be printed twice.
     # Between calls, spinning workers would take the cores from other sessions and from the caller.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A graph given as bytes could otherwise name any file under the working folder as its weights.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     return onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
 
 

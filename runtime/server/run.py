@@ -11,7 +11,7 @@ import uvicorn
 from ..bundle import Bundle
 from ..classifier import load
 from ..errors import InputError, describe
-from ..progress import Remark
+from ..progress import Remark, unheard
 from .batcher import Batcher
 from .connection import Connection
 from .gate import Gate
@@ -38,7 +38,7 @@ def serve(
     max_request_mb: float = 32,
     api_key: str | None = None,
     no_auth: bool = False,
-    remark: Remark = lambda line: None,
+    remark: Remark = unheard,
 ) -> None:
     """Serve until SIGINT or SIGTERM, and then answer what has been accepted.
 

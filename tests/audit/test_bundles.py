@@ -8,6 +8,7 @@ from PIL import Image
 from edgeproof.audit import audit, lineup
 from edgeproof.datasets import SAMPLE
 from edgeproof.runtime import Bundle, InputError, load
+from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.records import read_records
 
@@ -153,3 +154,17 @@ def test_a_read_only_bundle_is_audited_all_the_same(bundles, monkeypatch):
 def test_bad_options_are_refused(bundles, options, message):
     with pytest.raises(InputError, match=message):
         audit(bundles["apode"], data=SAMPLE, **options)
+
+
+def test_int8_that_passes_but_is_slower_is_said_to_be_and_is_not_served(copy_bundle, monkeypatch):
+    bundle, real = copy_bundle("dcc-ecnn"), CpuEngine.__init__
+
+    def timed(self, model, **options):
+        real(self, model, **options)
+        self.latency_ms = lambda images, path=None: 2.0 if b"QuantizeLinear" in model else 1.0
+
+    monkeypatch.setattr(CpuEngine, "__init__", timed)
+    result = audit(bundle, data=SAMPLE, variants=["int8-cpu"], eps=1 / 255, samples=60, max_drop=11)
+    assert result.verdict == "pass"
+    assert any("int8-cpu is slower than fp32 here (2.00 ms against 1.00" in note for note in result.notes)
+    assert (load(bundle).variant, load(bundle).reason) == ("fp32", "int8-cpu passed an audit, but is slower here")

@@ -10,9 +10,10 @@ import onnx
 import pytest
 from PIL import Image
 
-from edgeproof.cli import demo, deploy
+from edgeproof.cli import demo
 from edgeproof.datasets import SAMPLE, load_dataset
-from edgeproof.export.shipping import finetune, material
+from edgeproof.export import layers
+from edgeproof.export.shipping import finetune, material, search
 from edgeproof.runtime import load
 from edgeproof.runtime.bundle import sha256
 from edgeproof.runtime.engines import CpuEngine
@@ -57,6 +58,8 @@ def test_the_demo_runs_twice_and_overwrites_nothing(cli, checkpoints, tmp_path, 
     monkeypatch.setattr(material, "_FEWEST_SCREENED", 20)
     monkeypatch.setattr(material, "CALIBRATION_IMAGES", 16)
     monkeypatch.setattr(finetune, "_UPDATES", 1)
+    monkeypatch.setattr(search, "_STEPS", ())
+    monkeypatch.setattr(layers, "MAX_BLOCKS", 2)
 
     code, out, _ = cli("demo", "--out", tmp_path)
     assert code == 0
@@ -134,7 +137,7 @@ def test_pass_exits_0_and_fail_exits_1(cli, copy_bundle):
         ("train apode --data empty --out new", "no labelled images"),
         (f"train apode --data {SAMPLE} --out model", "--force"),
         (f"train apode --data {SAMPLE} --out model/new", "not a writable folder"),
-        (f"train resnet --data {SAMPLE} --out new", "resnet"),
+        (f"train alexnet --data {SAMPLE} --out new", "alexnet"),
         ("export missing --out new", "missing: no such file"),
         ("export junk.npz --out new", "junk.npz is damaged"),
         ("export model --out bundle", "--force"),
@@ -172,7 +175,7 @@ def test_a_crash_does_not_look_like_a_fail(cli, monkeypatch, error):
     def crash(*_, **__):
         raise error
 
-    monkeypatch.setattr(deploy, "load", crash)
+    monkeypatch.setattr("edgeproof.runtime.load", crash)
     code, _, err = cli("predict", "bundle", "image.png")
     assert (code, "This is a bug" in err) == (70, True)
 

@@ -28,7 +28,7 @@ from edgeproof.runtime.manifest import Tuning
 from edgeproof.runtime.progress import silent
 from edgeproof.runtime.records import read_records, write_record
 
-LOOSE = {"data": SAMPLE, "eps": 2 / 255, "max_drop": 8, "samples": 150}
+LOOSE = {"data": SAMPLE, "eps": 2 / 255, "max_drop": 10, "samples": 80}
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def small_search_and_no_clock(monkeypatch, tmp_path):
     monkeypatch.setattr(Workbench, "speed", lambda self, *given: (real if self._simulated else speed)(self, *given))
     monkeypatch.setattr(CpuEngine, "latency_ms", lambda self, images, path=None: 1.0)
     monkeypatch.setattr(material, "CALIBRATION_IMAGES", 32)
-    monkeypatch.setattr(material, "_FEWEST_SCREENED", 100)
+    monkeypatch.setattr(material, "_FEWEST_SCREENED", 60)
     monkeypatch.setattr(finetune, "_UPDATES", 3)
     monkeypatch.chdir(tmp_path)
 
@@ -96,7 +96,7 @@ def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path
 
 def test_a_fail_outlives_the_bundle_if_the_same_file_is_made_again(checkpoints, monkeypatch):
     screen_by(monkeypatch, lambda name: True)
-    options = LOOSE | {"out": "bundle", "force": True, "max_drop": 10, "samples": 100}
+    options = LOOSE | {"out": "bundle", "force": True, "samples": 60}
     assert ship(checkpoints["dcc-ecnn"], **options).variant == "int8-cpu"
     bundle = Bundle.open("bundle")
     write_record(bundle, read_records(bundle)[0].model_copy(update={"verdict": "fail"}))

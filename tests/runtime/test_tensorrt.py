@@ -3,6 +3,8 @@
 import gc
 import inspect
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -169,3 +171,27 @@ def test_a_failed_run_raises_and_a_wrong_engine_is_refused(gpu, bundles, images,
 def test_it_is_the_default_backend_where_it_works(gpu, bundles, monkeypatch):
     monkeypatch.delenv("EDGEPROOF_BACKEND")
     assert load(bundles["apode"]).engine.runs_on.backend == "tensorrt"
+
+
+def test_two_processes_share_one_cache(builds, tmp_path):
+    program = """
+import sys, tensorrt_rtx
+from edgeproof.runtime.doctor import _tiny_graph
+from edgeproof.runtime.engines.driver import Gpu
+from edgeproof.runtime.engines.tensorrt.build import plan_for
+print(flush=True), input()
+for turn in range(6):
+    assert plan_for(tensorrt_rtx, Gpu("An Ada GPU", (8, 9)), _tiny_graph(), rebuild=turn % 2 == 0)[1:4] == b"trt"
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    both = [subprocess.Popen([sys.executable, "-c", program], **pipes) for _ in range(2)]
+    for process in both:
+        process.stdout.readline()
+    for process in both:
+        print(file=process.stdin, flush=True)
+    for process in both:
+        process.communicate()
+    assert [process.returncode for process in both] == [0, 0]
+    build.plan_for(trt, ADA, _tiny_graph())
+    assert not builds
+    assert sorted(file.suffix for file in (tmp_path / "cache/tensorrt").iterdir()) == [".plan", ".timings"]

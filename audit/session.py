@@ -33,6 +33,7 @@ from .trial import try_out
 _LATENCY_ROUNDS = 50
 _LATENCY_SECONDS = 5
 _CURVE_IMAGES = 100
+_PROBED_IMAGES = 32
 
 
 class Session:
@@ -53,13 +54,19 @@ class Session:
         self._data, self._split, self._seen = dataset.name, dataset.audit_split(lineup.classes), lineup.seen
         self._published = CifarC(cifar10_c, CORRUPTIONS, dataset) if cifar10_c else None
         self._sizes = planned_sizes(len(self._split), options.samples)
-        if self._sampler(options.seed).take(1) is None:
+        probe = self._sampler(options.seed)
+        probe.take(_PROBED_IMAGES)
+        self._expected = round(len(self._split) * probe.taken / (probe.taken + probe.seen)) or len(self._split)
+        """Roughly how many of the images the model has not seen. Only for telling the user how far there is to go."""
+        if not probe.taken:
             self._subjects[0].doubts.append("every image in this data was used in training or calibration")
             self._seen = Fingerprints()
         for number, subject in enumerate(self._subjects):
             subject.rng = np.random.default_rng([options.seed, number])
         # The trial draws in an order of its own, so that choosing eps is not fitted to the first images audited.
-        self._options = try_out(lineup, partial(self._draw, options.seed + 1), options, self._sizes, progress, remark)
+        self._options = try_out(
+            lineup, partial(self._draw, options.seed + 1), options, self._sizes, self._expected, progress, remark
+        )
         self._sample = self._sampler(options.seed)
         self.journal = Journal(out, self._identity(cifar10_c), len(self._subjects)) if out else None
 
@@ -128,10 +135,11 @@ class Session:
             announce = partial(self._announce, self._sample.taken - len(chunk), size)
             work = partial(measure, self._subjects, chunk, self._options, self._published, announce)
             yield self.journal.recall_or(chunk, work) if self.journal else work()
-            self._progress("auditing", self._sample.taken, size)
+            self._announce(self._sample.taken, size)
 
-    def _announce(self, done: int, size: int, subject: Subject, stage: str) -> None:
-        self._progress("auditing", done, size, f"{subject.name}: {stage}")
+    def _announce(self, done: int, size: int, subject: Subject | None = None, stage: str = "") -> None:
+        total = max(done, min(size, self._expected))
+        self._progress("auditing", done, total, f"{subject.name}: {stage}" if subject else "")
 
     def _latencies(self, chunk: Chunk) -> dict[Subject, float]:
         """In turns, so that a busy machine slows every model alike."""

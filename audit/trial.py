@@ -20,6 +20,7 @@ def try_out(
     draw: Callable[[int], Chunk],
     options: Options,
     sizes: Sequence[int],
+    expected: int,
     progress: Progress,
     remark: Remark,
 ) -> Options:
@@ -45,9 +46,13 @@ def try_out(
     if options.attacked and options.terms.eps is None and guide is None:
         raise InputError(f"{reference.without_twin}: give --eps to run them")
 
-    estimate, grows = in_words(first * seconds_an_image(subjects, timed, options)), later and lineup.subjects[1:]
+    estimate = in_words(min(first, expected) * seconds_an_image(subjects, timed, options))
+    grows, count = (
+        later and expected > first and lineup.subjects[1:],
+        f"about {expected:,}" if expected < first else f"{first:,}",
+    )
     more = f" If they do not settle it, the sample grows to at most {sizes[-1]:,}." if grows else ""
-    remark(f"Auditing {first:,} images will take {estimate}.{more}")
+    remark(f"Auditing {count} images will take {estimate}.{more}")
     if not options.attacked:
         return options
 

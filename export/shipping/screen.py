@@ -21,6 +21,7 @@ from ...runtime.verdict import ALPHA, Check, Drop, paired_drop
 
 _ATTACK = PLANS["standard"]
 _COPIES = 2
+_NEAREST = 0.06
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,21 @@ class _Part:
 
 
 def attack(subject: Subject, chunk: Chunk, threat: Threat, borrowed: Tensor | None = None) -> Tensor:
-    """Each image's worst example from the untargeted part of a `standard` audit."""
-    worst = Worst(subject, chunk.images, chunk.labels, threat)
+    """Each image's worst example from the gradient attacks of a `standard` audit, the targeted ones on a few only.
+
+    Those are the images nearest to breaking, where an attack gains most from further tries at INT8's rounding.
+    """
+    worst, generator = Worst(subject, chunk.images, chunk.labels, threat), torch.Generator().manual_seed(0)
     if borrowed is not None:
         worst.offer("transfer", torch.arange(len(chunk)), borrowed)
-    box = WhiteBox(worst, torch.Generator().manual_seed(0), twin_batch(chunk.shape))
+    box = WhiteBox(worst, generator, twin_batch(chunk.shape))
     box.untargeted(_ATTACK.name, _ATTACK.attack, _ATTACK.untargeted, worst.standing())
+    if len(rows := worst.standing()):
+        margins = subject.compare(worst.examples[rows], chunk.labels[rows], worst.paths)[1]
+        rows = rows[margins.argsort()[: math.ceil(_NEAREST * len(chunk))]]
+        near = Worst(subject, chunk.images[rows], chunk.labels[rows], threat)
+        WhiteBox(near, generator, twin_batch(chunk.shape)).targeted(_ATTACK.name, _ATTACK.attack, _ATTACK.targeted)
+        worst.offer(_ATTACK.name, rows, near.examples)
     return worst.examples
 
 

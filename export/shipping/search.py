@@ -45,7 +45,7 @@ class Search:
             if timed.outcome == "slower" or not self._beats_best(timed):
                 if all(attempt.name != plan.name for attempt in self._attempts):
                     self._attempts.append(timed)
-            elif not self._try(source, plan):
+            elif not self._try(source, plan) or self.winner.tuning.float_blocks:
                 rejected.setdefault(plan.steps, []).append((plan, timed))
         if isinstance(source, CheckpointSource) and len(self._material.spare):
             self._fine_tune(source, list(rejected.values()), self._material.spare)

@@ -103,13 +103,15 @@ def attack(subject: Subject, chunk: Chunk, threat: Threat, borrowed: Tensor | No
     worst, generator = Worst(subject, chunk.images, chunk.labels, threat), torch.Generator().manual_seed(0)
     if borrowed is not None:
         worst.offer("transfer", torch.arange(len(chunk)), borrowed)
+    # The long rounds cost a random model most of its time, for a few images.
+    untargeted, targeted = (rounds[: 2 if subject.paths else None] for rounds in (_ATTACK.untargeted, _ATTACK.targeted))
     box = WhiteBox(worst, generator, twin_batch(chunk.shape))
-    box.untargeted(_ATTACK.name, _ATTACK.attack, _ATTACK.untargeted, worst.standing())
+    box.untargeted(_ATTACK.name, _ATTACK.attack, untargeted, worst.standing())
     if len(rows := worst.standing()):
         margins = subject.compare(worst.examples[rows], chunk.labels[rows], worst.paths)[1]
         rows = rows[margins.argsort()[: math.ceil(_NEAREST * len(chunk))]]
         near = Worst(subject, chunk.images[rows], chunk.labels[rows], threat)
-        WhiteBox(near, generator, twin_batch(chunk.shape)).targeted(_ATTACK.name, _ATTACK.attack, _ATTACK.targeted)
+        WhiteBox(near, generator, twin_batch(chunk.shape)).targeted(_ATTACK.name, _ATTACK.attack, targeted)
         worst.offer(_ATTACK.name, rows, near.examples)
     return worst.examples
 

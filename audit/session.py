@@ -31,7 +31,7 @@ from .tally import AFTER, ALONE, Tally, Values
 from .trial import try_out
 
 _LATENCY_ROUNDS = 50
-_LATENCY_SECONDS = 5
+_LATENCY_SECONDS = 2
 _CURVE_IMAGES = 100
 _PROBED_IMAGES = 32
 
@@ -142,11 +142,11 @@ class Session:
         self._progress("auditing", done, total, f"{subject.name}: {stage}" if subject else "")
 
     def _latencies(self, chunk: Chunk) -> dict[Subject, float]:
-        """In turns, so that a busy machine slows every model alike."""
+        """In turns, so that a busy machine slows every model alike. A turn's first calls only warm the caches."""
         image, rounds = chunk.images[:1].numpy(), []
         timed = list(dict.fromkeys(filter(None, [*self._subjects, self._lineup.baseline])))
         while len(rounds) < _LATENCY_ROUNDS and sum(map(sum, rounds[3:])) < 1000 * _LATENCY_SECONDS:
-            rounds.append([s.engine.latency_ms(image, s.draw_paths(1)[0]) for s in timed])
+            rounds.append([min(s.engine.latency_ms(image, s.draw_paths(1)[0]) for _ in range(3)) for s in timed])
         return dict(zip(timed, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
     def _measurement(self, subject: Subject, found: Comparison, few: Chunk, latency_ms: float) -> Measurement:

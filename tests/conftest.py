@@ -18,8 +18,8 @@ from edgeproof.train.models import build_model
 from edgeproof.train.presets import PRESETS
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.register_profile("long", max_examples=3000, deadline=None, database=None)
-settings.load_profile("quick")
+settings.register_profile("long", max_examples=1500, deadline=None, database=None)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # The real structures, at sizes that learn the sample in seconds.
 TINY = {

@@ -1,6 +1,6 @@
 """A manifest, an audit record or a checkpoint's metadata, with any value changed, is read or refused.
 
-The idx, CIFAR and request readers have theirs beside their other tests. `--hypothesis-profile long` runs many more.
+The idx, CIFAR and request readers have theirs beside their other tests. HYPOTHESIS_PROFILE=long runs many more.
 """
 
 import json

@@ -17,6 +17,7 @@ from .relax import leaking, scores_behind
 
 _FUNCTIONS: dict[str, Operator] = OPERATORS | {
     "If": lambda condition, first, second: first if condition else second,
+    "Lookup": lambda x, table: OPERATORS["Gather"](table, x.detach().long()),
     "RoundTrip": round_trip,
 }
 
@@ -46,6 +47,8 @@ class Program:
                 self._apply(replace(node, only_if=()), self._constants)
             elif self._undoes(node, source := producers.get(node.inputs[0], node)):
                 steps.append(Node("RoundTrip", source.inputs, node.outputs, only_if=node.only_if))
+            elif cast := self._indexes_a_table(node, producers):
+                steps.append(replace(node, op="Lookup", inputs=[*cast.inputs, node.inputs[0]], attributes={}))
             else:
                 steps.append(node)
         self.output, self.scores = output, scores_behind(output, producers, self._constants)
@@ -87,6 +90,13 @@ class Program:
         ours, theirs = ([self._constants.get(value) for value in n.inputs[1:]] for n in (node, source))
         pairs = zip(ours, theirs, strict=False)
         return sum(a is not None and b is not None and a.ndim == 0 and a.equal(b) for a, b in pairs) == 2
+
+    def _indexes_a_table(self, node: Node, producers: dict[str, Node]) -> Node | None:
+        """The Cast to int64 by which `node` reads a constant table, if it does. Joined, they can leak gradient."""
+        table, cast = self._constants.get(node.inputs[0]), producers.get(node.inputs[-1])
+        if node.op != "Gather" or table is None or table.ndim != 1 or not table.is_floating_point():
+            return None
+        return cast if cast and cast.op == "Cast" and cast.attributes["to"] == onnx.TensorProto.INT64 else None
 
     def _placed(self, value: Tensor) -> Tensor:
         """Shapes and single numbers stay on the CPU, where reading them does not stall a GPU."""

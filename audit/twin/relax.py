@@ -76,6 +76,8 @@ def leaking(node: Node, inputs: list[Tensor | None], value: Tensor) -> Tensor:
         return value.detach()
     if node.op in _COMPARING and inputs[1] is not None:
         x = _COMPARING[node.op] * (x - inputs[1])
+    elif node.op == "Lookup" and (table := inputs[1]) is not None:
+        x = x * (table[-1] - table[0]) / len(table)
     elif node.op == "QuantizeLinear" and inputs[1] is not None:
         x = x / inputs[1].mean()
     elif node.op not in _SATURATING:

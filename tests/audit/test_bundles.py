@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from edgeproof.audit import audit, lineup
+from edgeproof.audit import audit
 from edgeproof.datasets import SAMPLE
 from edgeproof.runtime import Bundle, InputError, load
 from edgeproof.runtime.engines import CpuEngine
@@ -128,7 +128,7 @@ def test_a_read_only_bundle_is_audited_all_the_same(bundles, monkeypatch):
     def refuse(*_):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr(lineup, "write_record", refuse)
+    monkeypatch.setattr("edgeproof.audit.run.write_record", refuse)
     result = audit(bundles["dcc-ecnn"], data=SAMPLE, variants=["fp32"], checks=["clean"])
     assert result.verdict == "pass"
     assert "Read-only" in result.notes[-1]

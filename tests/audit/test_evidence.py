@@ -93,4 +93,4 @@ def test_the_time_estimate_comes_before_any_progress(copy_bundle):
         remark=heard.append,
     )
     assert heard[0].startswith("Auditing 5 images will take")
-    assert ("auditing", 5, 5) in heard
+    assert ("auditing", 5, 5, "") in heard

@@ -58,12 +58,13 @@ def test_the_demo_runs_twice_and_overwrites_nothing(cli, checkpoints, tmp_path, 
     monkeypatch.setattr(material, "_FEWEST_SCREENED", 20)
     monkeypatch.setattr(material, "CALIBRATION_IMAGES", 16)
     monkeypatch.setattr(finetune, "_UPDATES", 1)
+    monkeypatch.setattr(demo, "_MAX_DROP", 1)  # So that these barely trained models have enough to lose.
     monkeypatch.setattr(search, "_STEPS", ())
     monkeypatch.setattr(layers, "MAX_BLOCKS", 2)
 
     code, out, _ = cli("demo", "--out", tmp_path)
     assert code == 0
-    assert [line.split()[0] for line in out.splitlines() if " ms " in line].count("int8-cpu") >= 2
+    assert {line.split()[0] for line in out.splitlines() if " ms " in line} == {"reference", "fp32", "int8-cpu"}
     assert out.count("Shipped fp32: INCONCLUSIVE") == 2, "twenty images can pass nothing"
     written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
 

@@ -36,6 +36,8 @@ class Program:
         nodes = [_with_context(node, opset_of(model)) for node in nodes]
         if unsupported := sorted({problem for node in nodes if (problem := _unsupported(node, read))}):
             raise UnsupportedError(f"cannot take gradients through {name}: it uses {', '.join(unsupported)}")
+        if _branches_on_the_image(model, nodes):
+            raise UnsupportedError(f"cannot take gradients through {name}: it uses an If that depends on the image")
         try:
             self._constants = {t.name: constant(t) for t in model.graph.initializer if t.name in read}
         except NotImplementedError as error:
@@ -126,6 +128,17 @@ def _needed_for(output: str, nodes: Iterable[Node]) -> list[Node]:
             needed.update(filter(None, node.inputs))
             kept.append(node)
     return kept[::-1]
+
+
+def _branches_on_the_image(model: onnx.ModelProto, nodes: Iterable[Node]) -> bool:
+    """No gradient leads to the side that did not run, and one image would choose the side for its whole batch."""
+    varying = {value.name for value in model.graph.input} - {"path", *(t.name for t in model.graph.initializer)}
+    for node in nodes:
+        if node.op == "If" and node.inputs[0] in varying:
+            return True
+        if varying.intersection(node.inputs):
+            varying.update(node.outputs)
+    return False
 
 
 def _with_context(node: Node, opset: int) -> Node:

@@ -76,7 +76,7 @@ class Search:
         if plan.precision == "fp32":
             return self._float_holds(source, plan.steps)
         for option in self._options(source, plan):
-            attempt = self._attempt(option, beat=self._best)
+            attempt = self._attempt(option, only_if_faster=True)
             # Other roundings cannot bring back what the coarser grid has lost.
             if attempt.outcome != "rejected" or not self._float_holds(source, plan.steps):
                 return attempt.outcome == "kept"
@@ -100,11 +100,11 @@ class Search:
     def _in_float(self, source: Source, plan: Plan) -> Option:
         return Option(source, plan, Tuning(fine_tuned=source is not self._bench.baseline.source), source.graph(plan))
 
-    def _attempt(self, option: Option, beat: Attempt | None = None) -> Attempt:
-        """Time it and screen it, unless it cannot beat `beat`. It becomes the winner if it is the fastest kept."""
+    def _attempt(self, option: Option, *, only_if_faster: bool = False) -> Attempt:
+        """Time it and screen it. It becomes the winner if it is the fastest kept."""
         attempt = self._describe(option)
         faster = attempt.outcome != "slower" and bool(self._attempts) and self._beats_best(attempt)
-        if faster or beat is None:
+        if faster or not only_if_faster:
             self._progress("searching", 0, 1, f"attacking {attempt.name} {attempt.changes}")
             found = self._screen(self._bench.subject(option))
             outcome = "kept" if found.kept else "rejected"

@@ -5,7 +5,7 @@ import torch
 from onnx import helper
 
 from edgeproof.audit import Twin
-from edgeproof.export.graph import Graph
+from edgeproof.export.graph import CHOOSE, Graph
 from edgeproof.export.serialize import to_onnx
 from edgeproof.runtime import Bundle, InputError, InputShape
 from edgeproof.runtime.images import to_batch
@@ -75,3 +75,12 @@ def test_an_operator_from_another_domain_is_not_taken_for_the_standard_one():
     node = helper.make_node("Relu", ["images"], ["logits"], domain="com.example")
     with pytest.raises(InputError, match=r"it uses com\.example\.Relu"):
         Twin(helper.make_model(helper.make_graph([node], "g", [], [])).SerializeToString())
+
+
+def test_an_if_that_depends_on_the_image_has_no_twin():
+    graph = Graph(InputShape(channels=3, height=1, width=1), 3)
+    x = graph.add("Flatten", "images")
+    bright = graph.add("Greater", graph.add("ReduceMean", x, keepdims=0), np.float32(0.5))
+    graph.output = graph.add(CHOOSE, bright, x, graph.add("Neg", x), graph.add("Abs", x))
+    with pytest.raises(InputError, match="an If that depends on the image"):
+        Twin(to_onnx(graph).SerializeToString())

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..perturb import gaussian_noise
 from ..perturb.autoattack import square
+from . import rounding
 from .doubts import shows
 from .efforts import PLANS, WORKAROUND
 from .options import Options
 from .subject import Scores, Subject, unsaturated
-from .tally import AFTER, ALONE, SIGN, Values
+from .tally import AFTER, ALONE, SIGN, WITHIN_REACH, Values
 from .whitebox import WhiteBox
 from .worst import Worst
 
@@ -27,6 +28,7 @@ class Assault:
     ) -> None:
         self.worst = Worst(subject, images, labels, options.threat)
         self.values: Values = {}
+        self._within_reach = np.zeros(len(images), bool)
         self._subject, self._options, self._plan = subject, options, PLANS[options.terms.effort]
         self._seed, self._batch = seed, batch
         self._generator = torch.Generator().manual_seed(seed)
@@ -104,15 +106,31 @@ class Assault:
             self._square(WORKAROUND.name, WORKAROUND.square_queries)
         self.values[SIGN + "workaround wins"] = before - self.worst.scores
         self.values["worked round"] = np.full(len(before), alarmed)
+        if alarmed:
+            self._note(WORKAROUND.name)
+        else:  # Another chunk may need it, and every value must cover them all.
+            self.values[AFTER + WORKAROUND.name] = [v for name, v in self.values.items() if name.startswith(AFTER)][-1]
         return alarmed
+
+    def attack_rounding(self, borrowed: Sequence[Tensor], announce: Callable[[str], None]) -> bool:
+        """It comes last, or its search would take the gains by which the other attacks show masked gradients."""
+        if self._subject.rounds:
+            announce(rounding.NAME)
+            left = rounding.attack_rounding(self.worst, self._plan.rounding, borrowed, self._generator, self._batch)
+            self._within_reach, self.values[SIGN + "rounding helps"] = left.within_reach, 1.0 * left.saved_by_rounding
+            self._note(rounding.NAME)
+        return self._subject.rounds
 
     def finish(self) -> Values:
         worst = self.worst
         examples = worst.examples.permute(0, 2, 3, 1).numpy()
+        scores = self._subject.score(worst.examples, worst.labels)
+        presumed = self._within_reach & (scores > 0)
         return self.values | {
-            "adversarial": self._subject.score(worst.examples, worst.labels),
+            "adversarial": scores * ~presumed,
+            WITHIN_REACH: presumed,
             "adversarial answer": self._subject.answers(worst.examples),
-            "found by": worst.found_by,
+            "found by": np.where(presumed, WITHIN_REACH, worst.found_by),
             "examples": np.rint(255 * examples).astype(np.uint8) if worst.threat.uint8 else examples,
         }
 
@@ -154,6 +172,10 @@ def attack_all(assaults: Sequence[Assault], announce: Callable[[Subject, str], N
     for assault, examples in zip(assaults, others(), strict=True):
         assault.transfer(examples)
     alarms = [assault.work_round(partial(announce, assault.worst.subject)) for assault in assaults]
-    if any(alarms):
+    rounded = [
+        assault.attack_rounding(examples, partial(announce, assault.worst.subject))
+        for assault, examples in zip(assaults, others(), strict=True)
+    ]
+    if any(alarms + rounded):
         for assault, examples in zip(assaults, others(), strict=True):
             assault.borrow(examples)

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..runtime.verdict import ALPHA, Check, paired_drop
+from ..runtime.verdict import ALPHA, Check
+from .classes import CLASS_CHECKS
 from .result import ClassAccuracy, CorruptionErrors, WorstClass, WorstCorruption
-from .tally import Tally
-
-_CHECKS: tuple[Check, ...] = ("clean", "adversarial")
+from .tally import Tally, drop_between
 
 
 def by_class(tally: Tally, classes: Sequence[str]) -> tuple[ClassAccuracy, ...]:
     labels = tally["label"]
     counts = np.bincount(labels)
-    totals = {check: np.bincount(labels, tally[check]) for check in _CHECKS if check in tally}
+    totals = {check: np.bincount(labels, tally[check]) for check in CLASS_CHECKS if check in tally}
     return tuple(
         ClassAccuracy(
             name=classes[label],
@@ -28,20 +27,22 @@ def by_class(tally: Tally, classes: Sequence[str]) -> tuple[ClassAccuracy, ...]:
 
 def worst_class(reference: Tally, candidate: Tally, classes: Sequence[str]) -> WorstClass | None:
     """The largest drop for its number of images, if any. Its bounds allow for its being picked from many."""
-    labels, checks = reference["label"], [check for check in _CHECKS if check in reference]
+    labels = reference["label"]
+    checks: list[Check] = [check for check in CLASS_CHECKS if check in reference]
     counts = np.bincount(labels)
     losses = np.array([np.bincount(labels, reference[c] - candidate[c]) / np.sqrt(counts.clip(1)) for c in checks])
     row, label = divmod(int(losses.argmax()), len(counts))
     if losses[row, label] <= 0:
         return None
-    theirs, ours = (tally[checks[row]][labels == label] for tally in (reference, candidate))
+    check, alpha = checks[row], ALPHA / (len(checks) * np.count_nonzero(counts))
+    theirs, ours = (tally[check][labels == label] for tally in (reference, candidate))
     return WorstClass(
         name=classes[label],
-        check="clean" if checks[row] == "clean" else "adversarial",
+        check=check,
         images=len(ours),
         reference=theirs.mean(),
         candidate=ours.mean(),
-        drop=paired_drop(theirs, ours, alpha=ALPHA / (len(checks) * np.count_nonzero(counts))),
+        drop=drop_between(reference, candidate, check, alpha, labels == label),
     )
 
 

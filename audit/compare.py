@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from ..runtime.verdict import ALPHA, Check, Drop, Terms, Verdict, decide, paired_drop
 from ..runtime.words import points
-from .doubts import about_the_attack, about_the_question, unsettled_images
+from .classes import ClassList
+from .doubts import about_the_attack, about_the_gain, about_the_question, unsettled_images
 from .subject import Subject
-from .tally import Tally, Values
+from .tally import Tally, Values, drop_between
+
+_CLASSES_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,11 @@ class Comparison:
 
 
 def compare(
-    subjects: Sequence[Subject], grow: Callable[[int], Iterable[Sequence[Values]]], terms: Terms, sizes: Sequence[int]
+    subjects: Sequence[Subject],
+    grow: Callable[[int], Iterable[Sequence[Values]]],
+    terms: Terms,
+    sizes: Sequence[int],
+    classes: ClassList,
 ) -> Comparison:
     """`grow` measures every subject on further chunks, up to a sample size. The first subject is the reference.
 
@@ -44,18 +51,22 @@ def compare(
                 tally.add(values)
                 subject.suspect = any(about_the_attack(subject.name, tally))
         found = {s: [*s.doubts, *about_the_attack(s.name, tally)] for s, tally in tallies.items()}
-        shared = [*about_the_question(tallies[reference], terms, reference.engine.classes), *found[reference]]
-        judgements = {c: judge(tallies[reference], tallies[c], terms, alpha, shared + found[c]) for c in candidates}
+        for candidate in candidates:
+            found[candidate] += about_the_gain(reference, candidate, tallies)
+        shared = [*about_the_question(tallies[reference], terms, len(classes.names)), *found[reference]]
+        judgements = {
+            c: judge(tallies[reference], tallies[c], terms, alpha, shared + found[c], classes) for c in candidates
+        }
         if all(judgement.final for judgement in judgements.values()):
             break
     return Comparison(tallies, judgements, found, alpha)
 
 
-def judge(reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts: Sequence[str]) -> Judgement:
+def judge(
+    reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts: Sequence[str], classes: ClassList
+) -> Judgement:
     """A doubt withholds a PASS. It does not excuse a FAIL, which rests on errors that the engine really made."""
-    drops: dict[Check, Drop] = {
-        check: paired_drop(reference[check], candidate[check], alpha=alpha) for check in terms.checks
-    }
+    drops: dict[Check, Drop] = {check: drop_between(reference, candidate, check, alpha) for check in terms.checks}
     verdict, limit = decide(drops.values(), terms.max_drop), f"{100 * terms.max_drop:g}"
     if verdict == "fail":
         reasons = [
@@ -75,6 +86,16 @@ def judge(reference: Tally, candidate: Tally, terms: Terms, alpha: float, doubts
         if at_worst.upper > terms.max_drop:
             verdict = "inconclusive"
             reasons = [f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"]
+
+    labels, losses = reference["label"], list(classes.losses(reference, candidate, terms, alpha))
+    if proven := [loss.reason for loss in losses if loss.proven]:
+        reasons, verdict = [*reasons * (verdict == "fail"), *proven[:_CLASSES_NAMED]], "fail"
+    elif verdict != "fail":
+        gap = classes.gap(labels, len(labels))
+        if gap and classes.missing(labels) == classes.missing(classes.in_data):
+            doubts = [*doubts, gap]
+        elif open_questions := [*(loss.reason for loss in losses[:_CLASSES_NAMED]), *filter(None, [gap])]:
+            reasons, verdict = [*reasons, *open_questions], "inconclusive"
     return Judgement(
         verdict="inconclusive" if doubts and verdict == "pass" else verdict,
         drops=drops,

@@ -1,6 +1,6 @@
 """Reasons to withhold a PASS that the numbers alone would give."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from ..perturb import Threat, fgsm
 from ..perturb.losses import Model, log_odds_of_error, loss_gradient
-from ..runtime.errors import InputError
 from ..runtime.probes import TOLERANCE
 from ..runtime.verdict import Terms, paired_drop
 from .sampling import Chunk
 from .subject import Subject
-from .tally import SIGN, Tally
+from .tally import SIGN, WITHIN_REACH, Tally, drop_between
 
 INPUT_STEP = 1 / 255
+LEAST_TO_LOSE = 0.1
+"""A reference with less robust accuracy than this has none to speak of."""
 
 _SLACK = 0.01
 """The share of images on which an attack may falter before it is distrusted."""
 _LEAST_DELIVERED = 0.05
+_GAIN_ALPHA = 0.02
 
 _SIGNS = {
     "dead gradients": "{} has zero or non-finite gradients on {:.0%} of the images",
@@ -30,6 +32,8 @@ _SIGNS = {
     "twin only": "examples that fool the twin of {} do not fool its engine, on {:.1%} of the images",
     "square wins": "a search without gradients beats those with them on {}, by {:.1%}, a sign of masked gradients",
     "workaround wins": "slower attacks beat the usual ones on {}, by {:.1%}, a sign of masked gradients",
+    "rounding helps": "{} withstands the attack on {:.1%} of the images where its own float form is fooled, and "
+    "rounding cannot add robustness",
     "transfer wins": "examples made for another model beat those made for {}, by {:.1%}, a sign of masked gradients",
 }
 
@@ -38,36 +42,47 @@ def near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < 1 / classes + 0.1 * (1 - 1 / classes)
 
 
-def too_little_to_lose(accuracy: float, terms: Terms) -> bool:
-    return accuracy < 5 * terms.max_drop
+def smallest_eps(threat: Threat, values: int) -> float:
+    """The least that means anything for an image of so many values. In L2, half a grey level in each of them."""
+    return INPUT_STEP * (1 if threat.norm == "linf" else max(1, values**0.5 / 2))
 
 
-def check_preprocessing(name: str, score: Callable[[int], NDArray[np.float64]], classes: int) -> None:
-    """Stop early on a third-party model that is no better than guessing. `score` takes a number of images."""
-    if (
-        near_chance(score(64).mean(), classes)
-        and len(scores := score(256)) >= 10
-        and near_chance(scores.mean(), classes)
-    ):
-        raise InputError(
-            f"{name} is right on only {scores.mean():.0%} of {len(scores)} images, which is near chance: the likely "
-            f"cause is its preprocessing (--mean, --std, --layout), or else the order of its classes (--classes)"
-        )
+def about_the_eps(threat: Threat, values: int) -> Iterator[str]:
+    # People type 1/255 as 0.0039, which is near enough unless pixels can only move by whole steps.
+    if threat.eps < (least := smallest_eps(threat, values)) * (1 - 1e-4 if threat.uint8 else 0.99):
+        if threat.norm == "linf":
+            yield "eps is below 1/255, the step between two pixel values"
+        else:
+            yield f"eps is below {least:.3g}, a change that saving an image of this size in 8 bits could make"
 
 
 def about_the_question(reference: Tally, terms: Terms, classes: int) -> Iterator[str]:
-    """Ways in which "no worse than the reference" would be true and mean nothing."""
+    """Ways in which "no worse than the reference" would be true and mean nothing.
+
+    None depends on the allowed drop, or a stricter limit could pass what a looser one does not.
+    """
     if near_chance(clean := reference["clean"].mean(), classes):
         yield f"the reference is near chance on this data ({clean:.1%}): check that the data fits the model"
-    kind, check = ("clean", "clean") if terms.eps is None else ("robust", "adversarial")
-    if too_little_to_lose(accuracy := reference[check].mean(), terms):
+    if terms.eps is not None and (robust := reference["adversarial"].mean()) < LEAST_TO_LOSE:
         yield (
-            f"the reference's {kind} accuracy ({accuracy:.1%}) is under five times the allowed drop, "
-            f"so there is too little to lose"
+            f"the reference keeps only {robust:.1%} at this eps, so there is too little to lose: "
+            f"lower --eps, or leave the attack out with --checks clean,corruption"
         )
-    # People type 1/255 as 0.0039, which is near enough unless pixels can only move by whole steps.
-    if terms.eps is not None and terms.eps < INPUT_STEP * (1 - 1e-4 if terms.pixels == "uint8" else 0.99):
-        yield "eps is below 1/255, the step between two pixel values"
+
+
+def about_the_gain(reference: Subject, candidate: Subject, tallies: Mapping[Subject, Tally]) -> Iterator[str]:
+    if (
+        candidate.made_from_reference
+        and candidate.rounds
+        and not reference.rounds
+        and WITHIN_REACH in tallies[candidate]
+    ):
+        gain = drop_between(tallies[candidate], tallies[reference], "adversarial", _GAIN_ALPHA)
+        if gain.lower > 0:
+            yield (
+                f"{candidate.name} looks {100 * gain.mean:.1f} points more robust than {reference.name}, and rounding "
+                f"cannot add robustness: either the attack failed, or that is not its float form"
+            )
 
 
 def about_the_twin(subject: Subject, trial: Chunk, batch: int) -> Iterator[str]:
@@ -124,7 +139,7 @@ def unsettled_images(tally: Tally) -> NDArray[np.bool_]:
     """Those that count as robust although the attack on them did not run its course."""
     unsettled = np.zeros(len(tally["adversarial"]), bool)
     for sign, shown in tally.under(SIGN).items():
-        if sign in ("dead gradients", "loss still falling", "twin only"):
+        if sign in ("dead gradients", "loss still falling", "twin only", "rounding helps"):
             unsettled |= shown > 0
     return unsettled
 

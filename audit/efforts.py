@@ -22,6 +22,29 @@ class Round:
     """Paths for each gradient, if the model is random."""
 
 
+Ladder = tuple[tuple[int, float], ...]
+"""Rounds, each with its length and a reach: an image goes on if its lead is within that many times the round's gain.
+
+Those that would go on after the last round count as lost.
+"""
+
+
+@dataclass(frozen=True)
+class RoundingPlan:
+    steps: Ladder
+    """Of gradient descent through dithered rounding."""
+    queries: Ladder
+    """Of a random search on the engine."""
+
+
+ROUNDING = RoundingPlan(steps=((8, 8), (32, 1.5), (96, 0.5)), queries=((100, 8), (300, 5), (1200, 3), (4800, 0.7)))
+SHORT_ROUNDING = RoundingPlan(steps=((8, 6), (24, 1.5)), queries=((100, 6), (300, 4)))
+"""Its last reaches stand in for the rounds that it leaves out."""
+_LONG_ROUNDING = RoundingPlan(
+    steps=((16, 12), (64, 3), (256, 0.5)), queries=((400, 10), (1200, 6), (4800, 3), (19_200, 0.7))
+)
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str
@@ -32,6 +55,7 @@ class Plan:
     square_queries: int = 0
     queries_without_twin: int = 2000
     autoattack: bool = False
+    rounding: RoundingPlan = SHORT_ROUNDING
 
 
 _UNTARGETED = (Round(10, draws=2), Round(30, 0.1), Round(100, 0))
@@ -39,9 +63,16 @@ _TARGETED = (Round(5, draws=2), Round(20, 0.5), Round(100, 0.08), Round(300, 0))
 
 PLANS: dict[Effort, Plan] = {
     "quick": Plan("pgd", pgd, (Round(20), Round(100, 0)), queries_without_twin=300),
-    "standard": Plan("apgd-ce", apgd, _UNTARGETED, _TARGETED, square_queries=150),
+    "standard": Plan("apgd-ce", apgd, _UNTARGETED, _TARGETED, square_queries=150, rounding=ROUNDING),
     "full": Plan(
-        "apgd-ce", apgd, _UNTARGETED, _TARGETED, square_queries=5000, queries_without_twin=5000, autoattack=True
+        "apgd-ce",
+        apgd,
+        _UNTARGETED,
+        _TARGETED,
+        square_queries=5000,
+        queries_without_twin=5000,
+        autoattack=True,
+        rounding=_LONG_ROUNDING,
     ),
 }
 

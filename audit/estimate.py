@@ -9,7 +9,7 @@ from ..perturb.arc import ROUNDS as ARC_ROUNDS
 from ..perturb.autoattack import EOT_DRAWS
 from ..perturb.losses import RIVALS
 from .corruption import COPIES
-from .efforts import PLANS
+from .efforts import PLANS, Ladder
 from .options import Options
 from .sampling import Chunk
 from .subject import SCORING_PATHS, Subject
@@ -18,6 +18,8 @@ from .whitebox import ARC_MEMBERS
 _CORRUPTING_SECONDS_A_PIXEL = 3e-7
 _LATER_ROUNDS = 1.3
 """What all of an attack's rounds cost, against its first."""
+_LATER_ROUNDING = 0.2
+"""The share of the images that take the later rounds of the attack on the rounding."""
 
 
 def seconds_an_image(subjects: Sequence[Subject], trial: Chunk, options: Options) -> float:
@@ -56,5 +58,14 @@ def _attack_seconds(subject: Subject, trial: Chunk, options: Options, clean: flo
     steps = _LATER_ROUNDS * sum(first.steps * subject.draws(first.draws) * runs for first, runs in firsts)
     steps += plan.autoattack * (200 * EOT_DRAWS if subject.paths else 100 * (1 + 2 * RIVALS))
     steps += ("arc" in options.attacks) * ARC_ROUNDS * RIVALS * subject.draws(ARC_MEMBERS)
+    queries = plan.square_queries
+    if subject.rounds:
+        steps += 2 * _expected_length(plan.rounding.steps)
+        queries += _expected_length(plan.rounding.queries)
     standing = clean / 2 if options.terms.eps is None else survivors
-    return gradient * (10 * clean + steps * standing) + query * plan.square_queries * standing
+    return gradient * (10 * clean + steps * standing) + query * queries * standing
+
+
+def _expected_length(ladder: Ladder) -> float:
+    first, *later = (length for length, _ in ladder)
+    return first + _LATER_ROUNDING * sum(later)

@@ -10,12 +10,12 @@ from ..runtime import Bundle, InputError, InputShape
 from ..runtime.bundle import AUDITS_FOLDER, sha256
 from ..runtime.engines import BACKENDS, Backend
 from ..runtime.manifest import FP32, REFERENCE
-from ..runtime.words import printable
+from ..runtime.words import listed, printable
 from .files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, class_names
 from .files.classes import Classes
 from .remote import RemoteEngine
 from .result import NotAudited
-from .subject import Subject
+from .subject import Subject, originals
 from .twin import Twin, UnsupportedError
 
 
@@ -38,6 +38,8 @@ class Lineup:
     """The L-infinity eps of the model's adversarial training."""
     baseline: Subject | None = None
     """A bundle's `fp32`, audited or not, to time the variants against."""
+    in_vain: bool = False
+    """Whether every variant that differs from the reference needs another machine."""
 
 
 def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend], url: str | None = None) -> Lineup:
@@ -66,6 +68,8 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
     for name, engine in engines.items():
         variant, graph = bundle.variant(name), bundle.read_graph(name)
         subject = Subject(name, variant.precision, engine, None, bundle.paths_of(name), variant.sha256, len(graph))
+        retrained = variant.tuning is not None and variant.tuning.fine_tuned
+        subject.made_from_reference = not (manifest.paths or variant.steps or retrained)
         subjects.append(_with_twin(subject, partial(Twin, graph, name, batch=manifest.batch)))
         if name not in deployed:
             subject.doubts.append(f"it is made for {variant.target}, and was only simulated on this backend")
@@ -74,6 +78,13 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         for name, variant in manifest.variants.items()
         if name not in engines
     )
+    if in_vain := bool(not_audited and not variants and len(set(originals(subjects).values())) == 1):
+        others = listed([variant.name for variant in not_audited])
+        for subject in subjects[1:]:
+            subject.doubts.append(
+                f"it is the reference, byte for byte, and what differs from that ({others}) does not run here: "
+                f"audit the bundle on its device, or export a variant for this machine"
+            )
     seen, third_party = Fingerprints(bundle.read_fingerprints()), manifest.provenance.training is None
     baseline = next((subject for subject in subjects if subject.name == FP32), None)
     if baseline is None and url is None:
@@ -88,6 +99,7 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         notes=notes,
         trained_eps=manifest.provenance.adversarial_eps,
         baseline=baseline,
+        in_vain=in_vain,
     )
 
 
@@ -99,6 +111,7 @@ def file_lineup(paths: Sequence[Path], given: Preprocessing, classes: Classes, d
         interfaces.append(interface := Interface.of(file, given, dataset.train))
         engine = FileEngine(file, interface)
         subject = Subject(name, file.precision, engine, None, None, sha256(file.content), len(file.content))
+        subject.made_from_reference = True
         subjects.append(_with_twin(subject, partial(FileTwin, file, interface, alone=engine.alone)))
         if engine.alone:
             notes.append(f"{name} was judged one image at a time, since its answers depend on their batch mates")

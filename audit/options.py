@@ -22,6 +22,7 @@ class Options:
     attacks: tuple[NamedAttack, ...] = ()
     samples: int | None = None
     seed: int = 0
+    allow_missing_classes: bool = False
 
     @property
     def attacked(self) -> bool:
@@ -33,6 +34,16 @@ class Options:
 
     def with_terms(self, **changes: object) -> "Options":
         return replace(self, terms=self.terms.model_copy(update=changes))
+
+    def unattacked(self, why: Literal["fragile", "identical"]) -> "Options":
+        return self.with_terms(
+            eps=None, checks=tuple(c for c in self.terms.checks if c != "adversarial"), unattacked=why
+        )
+
+    @property
+    def attack_is_optional(self) -> bool:
+        """Whether the adversarial check may be found not to apply: the user gave it no eps, attack or sole say."""
+        return self.attacked and self.terms.eps is None and not self.attacks and len(self.terms.checks) > 1
 
 
 def check_options(
@@ -46,6 +57,7 @@ def check_options(
     max_drop: float = 2.0,
     samples: int | None = None,
     seed: int = 0,
+    allow_missing_classes: bool = False,
 ) -> Options:
     """`max_drop` is in points."""
     check_choices("norm", [norm], Norm)
@@ -77,4 +89,5 @@ def check_options(
         checks=tuple(check for check in ALL_CHECKS if check in checks),
         max_drop=max_drop / 100,
     )
-    return Options(terms, tuple(name for name in get_args(NamedAttack) if name in attacks), samples, seed)
+    named = tuple(name for name in get_args(NamedAttack) if name in attacks)
+    return Options(terms, named, samples, seed, allow_missing_classes)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import computed_field
+
 from ..runtime.engines import EngineIdentity
 from ..runtime.schema import Record
 from ..runtime.verdict import Check, Drop, Terms, Verdict
@@ -61,6 +63,8 @@ class Measurement(Record):
     curve: tuple[tuple[float, float], ...]
     """Pairs of an eps and the accuracy there, from a short attack on a few images. Measured for the report only."""
     by_class: tuple[ClassAccuracy, ...]
+    within_reach: int = 0
+    """The images that `robust` counts as lost since the attack on its rounding was still closing in on them."""
     corruption_errors: CorruptionErrors | None
     doubts: tuple[str, ...]
     """Why its figures may be too good."""
@@ -88,6 +92,8 @@ class AuditResult(Record):
     curve_images: int
     eps: float | None
     terms: Terms
+    missing_classes: tuple[str, ...] = ()
+    """The model's classes that the sample had no image of."""
     alpha: float
     """The error rate of each bound: 5%, shared between the planned sample sizes."""
     seed: int
@@ -102,6 +108,13 @@ class AuditResult(Record):
     """That of a bundle's `fp32` on the same engine, audited or not."""
     not_audited: tuple[NotAudited, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    """Where the bundle will not serve what the verdict suggests."""
+
+    @computed_field
+    @property
+    def covers(self) -> str:
+        return self.terms.coverage(self.missing_classes)
 
     @property
     def slower_than_fp32(self) -> list[Candidate]:

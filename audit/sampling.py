@@ -13,6 +13,7 @@ from torch import Tensor
 from ..datasets import Fingerprints, Split
 from ..runtime.images import Pixels, to_batch
 from ..runtime.schema import InputShape
+from .copies import Copies
 
 PLANNED_SIZES = (500, 2_000, 10_000)
 
@@ -43,14 +44,14 @@ class Chunk:
 
 
 class Sampler:
-    """A split's images in a seeded order, without those in `seen` and without repeats.
+    """A split's images in a seeded order, without those in `seen` and without copies or near copies.
 
     A repeat is no new evidence: a thousand copies of one image must not narrow an interval.
     """
 
     def __init__(self, split: Split, shape: InputShape, seen: Fingerprints, seed: int) -> None:
         self.taken = self.seen = self.repeated = 0
-        self._shape = shape
+        self.shape = shape
         self._stream = self._images(split, split.order(seed), shape, seen)
 
     def take(self, count: int) -> Chunk | None:
@@ -60,20 +61,23 @@ class Sampler:
             return None
         self.taken += len(rows)
         indices, pixels, labels = zip(*rows, strict=True)
-        return Chunk(np.array(indices, np.int64), np.concatenate(pixels), torch.tensor(labels), self._shape)
+        return Chunk(np.array(indices, np.int64), np.concatenate(pixels), torch.tensor(labels), self.shape)
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        while chunk := self.take(size):
+            yield chunk
 
     def _images(
         self, split: Split, order: NDArray[np.int64], shape: InputShape, seen: Fingerprints
     ) -> Iterator[tuple[int, Pixels, int]]:
-        given = Fingerprints()
+        given = Copies()
         for start in range(0, len(order), _DECODE_AT_ONCE):
             indices = order[start : start + _DECODE_AT_ONCE]
             part = split[indices]
             for index, image, label in zip(indices, part.pixels(shape)[:, None], part.labels.tolist(), strict=True):
                 if seen.contains(image)[0]:
                     self.seen += 1
-                elif given.contains(image)[0]:
-                    self.repeated += 1
-                else:
-                    given.add(image)
+                elif given.is_new(image, label):
                     yield index, image, label
+                else:
+                    self.repeated += 1

@@ -13,10 +13,12 @@ from ..datasets import Dataset, Fingerprints
 from ..datasets.cifar_c import CifarC
 from ..perturb.corruptions import CORRUPTIONS
 from ..runtime.progress import Progress, Remark, silent, unheard
+from ..runtime.records import METHOD
 from ..runtime.verdict import overall
 from ..runtime.words import printable
 from .breakdown import by_class, worst_class, worst_corruption
-from .budget import curve
+from .budget import FRAGILE, chosen_eps, curve
+from .classes import ClassList
 from .compare import Comparison, compare
 from .corruption import summarise
 from .efforts import WORKAROUND
@@ -27,7 +29,7 @@ from .options import Options
 from .result import AuditResult, Candidate, Measurement
 from .sampling import Chunk, Sampler, planned_sizes
 from .subject import Subject, originals
-from .tally import AFTER, ALONE, Tally, Values
+from .tally import AFTER, ALONE, WITHIN_REACH, Tally, Values
 from .trial import try_out
 
 _LATENCY_ROUNDS = 50
@@ -54,6 +56,9 @@ class Session:
         self._data, self._split, self._seen = dataset.name, dataset.audit_split(lineup.classes), lineup.seen
         self._published = CifarC(cifar10_c, CORRUPTIONS, dataset) if cifar10_c else None
         self._sizes = planned_sizes(len(self._split), options.samples)
+        self._classes = ClassList(lineup.classes, np.unique(self._split.labels), options.allow_missing_classes)
+        if lineup.subjects[1:] and (gap := self._classes.gap(self._classes.in_data, self._sizes[-1])):
+            remark(printable(f"This audit cannot end in a PASS, since {gap}."))
         probe = self._sampler(options.seed)
         probe.take(_PROBED_IMAGES)
         self._expected = round(len(self._split) * probe.taken / (probe.taken + probe.seen)) or len(self._split)
@@ -65,16 +70,17 @@ class Session:
             subject.rng = np.random.default_rng([options.seed, number])
         # The trial draws in an order of its own, so that choosing eps is not fitted to the first images audited.
         self._options = try_out(
-            lineup, partial(self._draw, options.seed + 1), options, self._sizes, self._expected, progress, remark
+            lineup, partial(self._sampler, options.seed + 1), options, self._sizes, self._expected, progress, remark
         )
         self._sample = self._sampler(options.seed)
         self.journal = Journal(out, self._identity(cifar10_c), len(self._subjects)) if out else None
 
     def run(self) -> AuditResult:
         terms, reference = self._options.terms, self._subjects[0]
-        found = compare(self._subjects, self._grow, terms, self._sizes)
+        found = compare(self._subjects, self._grow, terms, self._sizes, self._classes)
         self.tallies = found.tallies
-        few = self._draw(self._options.seed, min(self._sample.taken, _CURVE_IMAGES, chunk_size(self._lineup.shape)))
+        size = min(self._sample.taken, _CURVE_IMAGES, chunk_size(self._lineup.shape))
+        few = next(self._sampler(self._options.seed).chunks(size))
         latencies, same = self._latencies(few), originals(self._subjects)
         distinct = {s: self._measurement(s, found, few, latencies[s]) for s in dict.fromkeys(same.values())}
         measured = {s: distinct[original].model_copy(update={"name": s.name}) for s, original in same.items()}
@@ -98,6 +104,7 @@ class Session:
             curve_images=len(few),
             eps=terms.eps,
             terms=terms,
+            missing_classes=self._classes.missing(found.tallies[reference]["label"]),
             alpha=found.alpha,
             seed=self._options.seed,
             data=printable(self._data),
@@ -120,14 +127,16 @@ class Session:
     def _sampler(self, seed: int) -> Sampler:
         return Sampler(self._split, self._lineup.shape, self._seen, seed)
 
-    def _draw(self, seed: int, count: int) -> Chunk:
-        chunk = self._sampler(seed).take(count)
-        assert chunk is not None
-        return chunk
-
     def _identity(self, cifar10_c: Path | None) -> str:
         models = [[(subject.sha256, subject.engine.runs_on) for subject in self._subjects], self._lineup.feeding]
-        method = [version("edgeproof"), self._options.terms, self._options.attacks, self._options.seed, cifar10_c]
+        method = [
+            version("edgeproof"),
+            METHOD,
+            self._options.terms,
+            self._options.attacks,
+            self._options.seed,
+            cifar10_c,
+        ]
         return json.dumps([models, method], default=str)
 
     def _grow(self, size: int) -> Iterator[Sequence[Values]]:
@@ -152,8 +161,8 @@ class Session:
     def _measurement(self, subject: Subject, found: Comparison, few: Chunk, latency_ms: float) -> Measurement:
         tally, reference = found.tallies[subject], found.tallies[self._subjects[0]]
         after = {attack: scores.mean() for attack, scores in tally.under(AFTER).items()}
-        if worked_round := tally.mean("worked round"):
-            after[WORKAROUND.name] = tally["adversarial"].mean()
+        if not (worked_round := tally.mean("worked round")):
+            after.pop(WORKAROUND.name, None)
         drawn = self.journal and self._options.attacked and subject.twin and not worked_round
         return Measurement(
             name=subject.name,
@@ -168,16 +177,20 @@ class Session:
             alone={attack: scores.mean() for attack, scores in tally.under(ALONE).items()},
             curve=curve(subject, few, self._options.threat, twin_batch(self._lineup.shape)) if drawn else (),
             by_class=by_class(tally, self._lineup.classes),
+            within_reach=tally[WITHIN_REACH].sum() if WITHIN_REACH in tally else 0,
             corruption_errors=summarise(tally["cells"], reference["cells"]) if "cells" in tally else None,
             doubts=tuple(found.doubts[subject]),
         )
 
     def _notes(self, found: Comparison) -> Iterator[str]:
         sample, asked, terms = self._sample, self._asked, self._options.terms
-        if terms.eps != asked.terms.eps and terms.norm == "linf" and self._lineup.trained_eps:
+        chosen, reference = terms.eps is not None and asked.terms.eps is None, found.tallies[self._subjects[0]]
+        if terms.unattacked == "fragile":
+            yield FRAGILE
+        elif chosen and terms.norm == "linf" and self._lineup.trained_eps:
             yield "eps is the one that the model was adversarially trained with; --eps sets another"
-        elif terms.eps != asked.terms.eps:
-            yield "eps was chosen to leave the reference as near to half of its accuracy as possible; --eps sets it"
+        elif chosen:
+            yield chosen_eps(reference["adversarial"].mean())
         if self._options.attacked and terms.pixels != asked.terms.pixels:
             yield "a model takes integers, so every example was kept on the 8-bit grid"
         if self._lineup.third_party:
@@ -185,7 +198,7 @@ class Session:
         if sample.seen:
             yield f"images left out because training or calibration used them: {sample.seen:,}"
         if sample.repeated:
-            yield f"images left out as copies of others: {sample.repeated:,}"
+            yield f"images left out as copies or near copies of others: {sample.repeated:,}"
         if asked.samples is not None and sample.taken < asked.samples:
             yield f"the data has only {sample.taken:,} of the {asked.samples:,} images asked for"
         if self.journal and self.journal.resumed:
@@ -193,3 +206,5 @@ class Session:
         for subject, tally in found.tallies.items():
             if tally.mean("worked round"):
                 yield f"the attack on {subject.name} showed signs of failing, so slower attacks were added"
+            if WITHIN_REACH in tally and (count := tally[WITHIN_REACH].sum()):
+                yield f"images counted as lost, since the attack on {subject.name} was still closing in: {count:,}"

@@ -40,6 +40,8 @@ class Subject:
     """Whether a trial has already shown that its gradients cannot be relied on."""
     suspect: bool = False
     """Whether the images so far show a sign that its attack is failing."""
+    made_from_reference: bool = False
+    """Whether the reference is taken to be its float form, with no change to its steps, paths or training."""
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def lose_twin(self, cause: Exception) -> None:
@@ -50,6 +52,11 @@ class Subject:
 
     def draw_paths(self, count: int) -> Sequence[EulerPath | None]:
         return [self.paths.draw(self.rng) for _ in range(count)] if self.paths else [None]
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it computes below FP32, whatever its tensors are declared as."""
+        return self.precision != "fp32" or bool(self.twin and (self.twin.rounds or self.twin.has_grid))
 
     def draws(self, wanted: int) -> int:
         return wanted if self.paths else 1

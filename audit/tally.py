@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runtime.verdict import Check, Drop, paired_drop
+
 Values = dict[str, NDArray[Any]]
 """Each array has a row for each image. A check's name holds the scores that the verdict rests on."""
 
@@ -15,6 +17,8 @@ ALONE = "alone/"
 """Before an attack's name: the score under that attack by itself."""
 SIGN = "sign/"
 """Before a sign of attack failure: how much of it each image shows."""
+WITHIN_REACH = "within reach"
+"""Images that the engine got right, and that count as lost since the attack on its rounding was closing in."""
 
 
 class Tally:
@@ -37,3 +41,19 @@ class Tally:
 
     def under(self, prefix: str) -> Values:
         return {name.removeprefix(prefix): self[name] for name in self._parts if name.startswith(prefix)}
+
+
+def drop_between(
+    reference: Tally, candidate: Tally, check: Check, alpha: float, rows: NDArray[np.bool_] | slice = slice(None)
+) -> Drop:
+    """An image that only counts as lost widens the bounds: it can neither bring about a FAIL nor help to a PASS."""
+    theirs, ours = reference[check][rows], candidate[check][rows]
+    drop = paired_drop(theirs, ours, alpha=alpha)
+    if check != "adversarial" or WITHIN_REACH not in reference:
+        return drop
+    their_reach, our_reach = reference[WITHIN_REACH][rows], candidate[WITHIN_REACH][rows]
+    return Drop(
+        mean=drop.mean,
+        lower=paired_drop(theirs, ours + (our_reach & ~their_reach), alpha=alpha).lower,
+        upper=paired_drop(theirs + (their_reach & ~our_reach), ours, alpha=alpha).upper,
+    )

@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 
 from ..runtime.errors import InputError
 from ..runtime.progress import Progress, Remark
-from .budget import halving_eps
-from .doubts import INPUT_STEP, about_the_twin, check_preprocessing
+from .budget import halving_eps, is_fragile
+from .doubts import INPUT_STEP, about_the_eps, about_the_twin
 from .estimate import in_words, seconds_an_image
+from .feeding import check_feeding
 from .lineup import Lineup
 from .measure import chunk_size, twin_batch
 from .options import Options
-from .sampling import Chunk
+from .sampling import Chunk, Sampler
 from .subject import originals
 from .twin import UnsupportedError
 
 
 def try_out(
     lineup: Lineup,
-    draw: Callable[[int], Chunk],
+    sampler: Callable[[], Sampler],
     options: Options,
     sizes: Sequence[int],
     expected: int,
@@ -25,13 +26,20 @@ def try_out(
     remark: Remark,
 ) -> Options:
     """Leaves its doubts on the subjects, and returns the options with their terms settled."""
+
+    def draw(count: int) -> Chunk:
+        return next(sampler().chunks(count))
+
     same, batch, (first, *later) = originals(lineup.subjects), twin_batch(lineup.shape), sizes
     subjects = list(dict.fromkeys(same.values()))
     reference, timed = subjects[0], draw(min(32, batch))
     if lineup.third_party:
-        check_preprocessing(
-            reference.name, lambda n: reference.score((some := draw(n)).images, some.labels), reference.engine.classes
+        check_feeding(
+            reference.name, reference.engine, lambda n: ((c := draw(n)).pixels, c.labels.numpy()), lineup.classes
         )
+    compared = len(lineup.subjects) > 1
+    if compared and len(subjects) == 1 and options.attacked and len(options.terms.checks) > 1:
+        options = options.unattacked("identical") if options.attack_is_optional or lineup.in_vain else options
     for subject in subjects:
         try:
             if subject.twin and options.attacked:
@@ -40,6 +48,11 @@ def try_out(
             subject.lose_twin(error)
     if lineup.input_step:
         options = options.with_terms(pixels="uint8")
+    if compared and options.attack_is_optional and reference.twin:
+        progress("trying the reference", 0, 1)
+        if is_fragile(reference, sampler(), options.threat):
+            options = options.unattacked("fragile")
+        progress("trying the reference", 1, 1)
     if options.attacked and options.terms.eps is None and options.terms.norm == "linf":
         options = options.with_terms(eps=lineup.trained_eps)
     guide = next((subject for subject in subjects if subject.twin), None)
@@ -70,6 +83,8 @@ def try_out(
         some = draw(max(len(trial), chunk_size(lineup.shape) // 2))
         options = options.with_terms(eps=halving_eps(guide, some, options.threat, batch, least=lineup.input_step or 0))
         progress("choosing eps", 1, 1)
+    if compared:
+        reference.doubts += about_the_eps(options.threat, timed.pixels[0].size)
     if (step := lineup.input_step) and INPUT_STEP * 0.99 <= options.threat.radius < 0.99 * step:
         reference.doubts.append(f"eps is below {255 * step:.3g}/255, the step of the model's integer input")
     return options

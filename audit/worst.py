@@ -17,13 +17,13 @@ class Worst:
         self.paths = subject.draw_paths(COMPARING_PATHS)
         self.examples = images.clone()
         self.found_by = np.full(len(images), "none", "U16")
-        self.scores, self._margins = subject.compare(images, labels, self.paths)
-        self._slack = 0.1 * np.median(np.abs(self._margins)) if subject.paths else 0
+        self.scores, self.margins = subject.compare(images, labels, self.paths)
+        self._slack = 0.1 * np.median(np.abs(self.margins)) if subject.paths else 0
 
     @property
     def unbroken(self) -> NDArray[np.bool_]:
         """A random model that is only just wrong on these few paths is still right on others."""
-        return (self.scores > 0) | (self._margins > -self._slack)
+        return (self.scores > 0) | (self.margins > -self._slack)
 
     def standing(self) -> Tensor:
         """The rows that are worth attacking."""
@@ -34,9 +34,9 @@ class Worst:
         examples = self.threat.admit(proposals.cpu(), self.images[rows])
         scores, margins = self.subject.compare(examples, self.labels[rows], self.paths)
         for row, example, score, margin in zip(rows.tolist(), examples, scores, margins, strict=True):
-            known = self.scores[row], self._margins[row]
+            known = self.scores[row], self.margins[row]
             # Behind a quantized softmax, every example that fails to fool the model looks alike.
             if (score, margin) < known or ((score, margin) == known and self.found_by[row] == "none"):
                 self.examples[row], self.found_by[row] = example, attack
-                self.scores[row], self._margins[row] = score, margin
+                self.scores[row], self.margins[row] = score, margin
         return examples, scores

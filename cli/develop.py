@@ -10,7 +10,9 @@ from ..runtime.words import fraction, printable
 from . import show
 from .options import (
     DATA_HELP,
+    AllowMissingClasses,
     Backend,
+    Checks,
     Classes,
     Crop,
     Data,
@@ -36,6 +38,7 @@ from .options import (
 )
 from .terminal import progress_display, remark, say
 
+_ALL_CHECKS = "clean,adversarial,corruption"
 _VERDICT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -161,9 +164,10 @@ def audit(
     samples: Annotated[int | None, Option(help="By default 500, then 2,000, then 10,000, until decided.")] = None,
     effort: Effort = "standard",
     attack: Annotated[list[str] | None, Option(metavar="paper|arc", help="Add an attack. Repeatable.")] = None,
-    checks: Annotated[str, Option(metavar="LIST", help="What a PASS covers.")] = "clean,adversarial,corruption",
+    checks: Checks = _ALL_CHECKS,
     cifar10_c: Annotated[Path | None, Option(help="The folder of CIFAR-10-C's .npy files, if you have it.")] = None,
     max_drop: MaxDrop = 2.0,
+    allow_missing_classes: AllowMissingClasses = False,
     mean: Mean = None,
     std: Std = None,
     resize: Resize = None,
@@ -176,13 +180,14 @@ def audit(
     out: Annotated[
         Path | None, Option(help="The folder for the report and evidence. By default, a new one in edgeproof-audits.")
     ] = None,
+    force: Annotated[bool, Option("--force", help="Replace files in --out that no audit wrote.")] = False,
     json: Json = False,
 ) -> None:
     """Check whether a bundle's variants, or an ONNX file, kept the reference's robustness.
 
     If interrupted, run it again to resume."""
     from ..audit import audit
-    from ..audit.run import REPORT_FILE, unused_folder
+    from ..audit.outputs import REPORT_FILE, unused_folder
 
     out = out or unused_folder(model, repr(sorted((context.params | {"json": None}).items())))
     with progress_display() as progress:
@@ -200,6 +205,7 @@ def audit(
             checks=words([checks]),
             cifar10_c=cifar10_c,
             max_drop=max_drop,
+            allow_missing_classes=allow_missing_classes,
             mean=numbers("mean", mean),
             std=numbers("std", std),
             resize=resize,
@@ -210,6 +216,7 @@ def audit(
             url=url,
             seed=seed,
             out=out,
+            force=force,
             progress=progress,
             remark=remark,
         )
@@ -226,8 +233,10 @@ def ship(
     eps: Eps = None,
     norm: Norm = "linf",
     max_drop: MaxDrop = 2.0,
+    allow_missing_classes: AllowMissingClasses = False,
     samples: Annotated[int, Option(help="The test images that the winner is audited on.")] = 2000,
     effort: Effort = "standard",
+    checks: Checks = _ALL_CHECKS,
     paths: Paths = "fixed",
     path_seed: PathSeed = 0,
     mean: Mean = None,
@@ -254,8 +263,10 @@ def ship(
             eps=None if eps is None else fraction("eps", eps),
             norm=norm,
             max_drop=max_drop,
+            allow_missing_classes=allow_missing_classes,
             samples=samples,
             effort=effort,
+            checks=words([checks]),
             paths=path_choice(paths),
             path_seed=path_seed,
             mean=numbers("mean", mean),

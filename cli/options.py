@@ -38,6 +38,10 @@ Effort = Annotated[
     Literal["quick", "standard", "full"],
     Option(help="quick: FGSM and PGD. standard: APGD, transfer and Square. full: AutoAttack too."),
 ]
+Checks = Annotated[str, Option(metavar="LIST", help="What a PASS covers.")]
+AllowMissingClasses = Annotated[
+    bool, Option("--allow-missing-classes", help="Let it pass though the data lacks some of the model's classes.")
+]
 MaxDrop = Annotated[float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")]
 Exportable = Annotated[Path, Argument(help="A checkpoint written by `edgeproof train`, or an FP32 ONNX file.")]
 NewBundle = Annotated[Path, Option(help="The bundle folder to write.")]

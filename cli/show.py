@@ -62,6 +62,19 @@ def exported(result: "ExportResult") -> None:
 
 
 def audited(result: "AuditResult") -> None:
+    _findings(result)
+    if result.verdict:
+        _conclusion(result, "Verdict", result.verdict)
+
+
+def _conclusion(audit: "AuditResult | None", title: str, verdict: "Verdict") -> None:
+    if audit:
+        say(*(f"Warning: {printable(warning)}." for warning in audit.warnings))
+        say(printable(f"The verdict covers {audit.covers}."))
+    say(Text.assemble(f"{title}: ", _verdict(verdict)))
+
+
+def _findings(result: "AuditResult") -> None:
     say(f"{result.samples:,} images of {printable(result.data)}, {result.terms.in_words}")
     say(printable(f"Judged by the {result.engine}"), "")
     table = _table("model", "clean", "corrupted", "robust", "latency", "size", "verdict")
@@ -91,7 +104,11 @@ def audited(result: "AuditResult") -> None:
 
     for candidate in result.candidates:
         say(*(printable(f"{candidate.name}: {reason}.") for reason in candidate.reasons))
-        if (worst := candidate.worst_class) and worst.drop.lower > result.terms.max_drop:
+        if (
+            candidate.verdict != "fail"
+            and (worst := candidate.worst_class)
+            and worst.drop.lower > result.terms.max_drop
+        ):
             fall = f"from {worst.reference:.1%} to {worst.candidate:.1%}"
             say(printable(f"{candidate.name}: the {worst.check} accuracy of the class {worst.name} fell {fall}."))
     if not result.candidates:
@@ -100,44 +117,43 @@ def audited(result: "AuditResult") -> None:
     say(*(f"Note: {printable(note)}." for note in result.notes))
     if result.eps is not None:
         say("Robust accuracy is an upper bound: stronger attacks may find less.")
-    if result.verdict:
-        say(Text.assemble("Verdict: ", _verdict(result.verdict)))
 
 
 def shipped(result: "ShipResult") -> None:
     search = result.search
     checks: tuple[Check, ...] = "clean", "corruption", "adversarial"
     simulated = ", simulated on the CPU" * result.simulated
-    say(f"The search: {search.images:,} held-out training images under a short attack{simulated}", "")
+    attacked = " under a short attack" * ("adversarial" in search.reference)
+    say(f"The search: {search.images:,} held-out training images{attacked}{simulated}", "")
     table = _table("variant", "clean", "corrupted", "robust", "latency", "speed", "size", "outcome")
-    table.add_row("reference", *(percent(search.reference[check]) for check in checks))
+    table.add_row("reference", *(percent(search.reference.get(check)) for check in checks))
     for row in search.attempts:
         table.add_row(
             row.name + f"\n  {row.changes}" * bool(row.changes),
-            *(percent(row.accuracies.get(check)) for check in checks),
+            *(percent(search.reference[c] - row.drops[c].mean if c in row.drops else None) for c in checks),
             "-" if row.latency_ms is None else f"{row.latency_ms:.2f} ms",
             f"{row.speedup:.1f}x",
             size(row.bytes),
             Text("chosen", "bold") if row == search.winner else row.outcome,
         )
     speed = "an estimate from the arithmetic" if result.simulated else "the mean for one image and for a batch"
-    say(table, f"Speed is against fp32: {speed}.")
+    say(table, f"Each accuracy is the reference's less the variant's drop. Speed is against fp32: {speed}.")
     if search.winner.precision == "int8":
         tuning = search.winner.tuning
-        images = "clean, adversarial and corrupted" if tuning.stressed else "clean"
+        images = "clean and perturbed" if tuning.stressed else "clean"
         blocks = f", with {len(tuning.float_blocks)} of its blocks of layers in float" * bool(tuning.float_blocks)
         say(f"{search.winner.name} is calibrated by {tuning.clipping} on {images} images{blocks}.")
     say("")
     if result.audit:
         say("The audit, on the test split:")
-        audited(result.audit)
+        _findings(result.audit)
         say("")
     say(*(f"Note: {printable(note)}." for note in result.notes))
     say(printable(f"Wrote {result.bundle}, and the {'plot' if result.simulated else 'report'} in {result.report}"))
     if result.simulated:
         say(f"TensorRT does not run here, so {result.variant} is not audited. Copy the bundle to the device, and run:")
         say(*(f"  {printable(command)}" for command in result.commands))
-    say(Text.assemble(f"{'Chose' if result.simulated else 'Shipped'} {result.variant}: ", _verdict(result.verdict)))
+    _conclusion(result.audit, f"{'Chose' if result.simulated else 'Shipped'} {result.variant}", result.verdict)
 
 
 def verified(result: "VerifyResult") -> None:

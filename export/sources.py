@@ -8,21 +8,19 @@ from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import softmax
 
-from ..audit.doubts import check_preprocessing
+from ..audit.feeding import check_feeding
 from ..audit.files import FileEngine, Interface, OnnxFile, Preprocessing, class_names
 from ..audit.files.classes import Classes
-from ..datasets import Dataset, Fingerprints, Split
+from ..datasets import Dataset, Fingerprints
 from ..runtime.bundle import sha256
 from ..runtime.engines import CpuEngine, Engine
 from ..runtime.errors import InputError
-from ..runtime.images import Batch, to_batch
+from ..runtime.images import Batch
 from ..runtime.manifest import Paths, draw_path
 from ..runtime.probes import logit_error, probe_images
 from ..runtime.schema import DataUse, InputShape
-from ..runtime.verdict import is_right
 from ..train import load_checkpoint
 from ..train.models import Apode, ApodeConfig, Model, ModelConfig, SodefConfig, SonetConfig
 from .adopt import adopt
@@ -166,7 +164,12 @@ class FileSource(Source):
         self.shape, self.classes = interface.shape, class_names(self._original.classes, classes, dataset)
         if dataset and set(dataset.classes) == set(self.classes):  # Otherwise its labels may mean nothing.
             labelled = dataset.relabelled(calibration_split(dataset), self.classes)
-            check_preprocessing(path.name, lambda count: self._score(labelled[:count]), len(self.classes))
+            check_feeding(
+                path.name,
+                self._original,
+                lambda n: (labelled[:n].pixels(self.shape), labelled.labels[:n]),
+                self.classes,
+            )
 
         self._graph, self._lost_softmax = adopt(file, interface, len(self.classes), batch=None)
         if not self._takes_any_batch():
@@ -186,9 +189,6 @@ class FileSource(Source):
                 f"the {plan.name} graph differs from the original by {error:.2g}, and the limit is {TOLERANCE:g}"
             )
         return error
-
-    def _score(self, split: Split) -> NDArray[np.float64]:
-        return is_right(self._original.run(to_batch(split.pixels(self.shape))), split.labels)
 
     def _takes_any_batch(self) -> bool:
         try:

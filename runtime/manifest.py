@@ -62,7 +62,7 @@ class Tuning(Record):
 
     clipping: Clipping = "minmax"
     stressed: bool = False
-    """Whether the calibration images included adversarial and corrupted ones."""
+    """Whether the calibration images included adversarial and distorted ones."""
     float_blocks: tuple[int, ...] = ()
     """The blocks of layers that were not quantized, counted from the input."""
     fine_tuned: bool = False

@@ -1,6 +1,7 @@
 """Verdicts kept in a bundle's `audits/` folder, and the default variant that follows from them."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,9 +12,12 @@ from .bundle import AUDITS_FOLDER, Bundle, sha256
 from .engines import EngineIdentity
 from .errors import InputError, reading
 from .images import is_stray
-from .manifest import FP32, REFERENCE, VariantName
+from .manifest import FP32, REFERENCE, Manifest, VariantName
 from .schema import Record, Sha256, parse_versioned
 from .verdict import Check, Drop, Terms, Verdict
+
+METHOD = 2
+"""Raised when the audit finds what it used to miss. Method 1 did not attack a file's rounding."""
 
 
 class AuditRecord(Record):
@@ -21,12 +25,16 @@ class AuditRecord(Record):
 
     format_version: Literal[1] = 1
     created: datetime
+    method: int = 1
     variant: VariantName
     sha256: Sha256
     reference_sha256: Sha256
+    interface_sha256: Sha256 | None = None
+    """See `interface_digest`. Method 1 kept none."""
     engine: EngineIdentity
     terms: Terms
     samples: int
+    missing_classes: tuple[str, ...] = ()
     verdict: Verdict
     reasons: tuple[str, ...]
     drops: dict[Check, Drop]
@@ -35,29 +43,24 @@ class AuditRecord(Record):
     """None where the audit could not time `fp32` on that engine."""
 
     @property
-    def qualifies(self) -> bool:
-        """Whether this is a pass thorough enough to serve by."""
-        thorough = self.terms.effort != "quick" and {"clean", "adversarial"} <= set(self.terms.checks)
-        return self.verdict == "pass" and thorough
+    def as_failure(self) -> str:
+        return (
+            f"{self.variant} failed an audit on {self.created:%Y-%m-%d} ({self.terms.in_words}, with a limit of "
+            f"{100 * self.terms.max_drop:g} points), and a FAIL stands until the file changes"
+        )
+
+    def as_unkept(self, bundle: Bundle, error: OSError) -> str:
+        """The warning for a record that could not be written."""
+        effect = "it may still serve that variant by default" if self.verdict == "fail" else "it does not count there"
+        return (
+            f"the {self.verdict.upper()} of {self.variant} could not be kept in {bundle.folder} ({error.strerror}), "
+            f"so {effect}: run this again once the folder can be written"
+        )
 
     def as_file(self) -> tuple[str, bytes]:
         """Named by content, so that a later PASS never replaces an earlier FAIL."""
         content = self.model_dump_json(indent=2).encode()
         return f"{AUDITS_FOLDER}/{self.variant}-{sha256(content)[:12]}.json", content
-
-    def outranks(self, passed: "AuditRecord") -> bool:
-        """Whether this is a FAIL that shows the pass to be wrong, whatever the effort behind either."""
-        ours, theirs = self.terms, passed.terms
-        inside = (
-            ours.norm == theirs.norm
-            and (ours.eps or 0) <= (theirs.eps or 0)
-            and ours.pixels in (theirs.pixels, "uint8")
-        )
-        contradicts = ours == theirs or any(
-            drop.lower > theirs.max_drop and check in theirs.checks and (check != "adversarial" or inside)
-            for check, drop in self.drops.items()
-        )
-        return self.verdict == "fail" and self.variant == passed.variant and contradicts
 
 
 @dataclass(frozen=True)
@@ -86,28 +89,55 @@ def read_records(bundle: Bundle, *, skip_damaged: bool = False) -> list[AuditRec
     ]
 
 
-def contradicted(passed: AuditRecord, records: Iterable[AuditRecord]) -> bool:
-    return any(other.engine == passed.engine and other.outranks(passed) for other in records)
+def interface_digest(manifest: Manifest) -> str:
+    """Of all that decides an answer besides the files: how images are prepared, paths drawn and outputs named."""
+    fields = manifest.model_dump(mode="json", include={"input", "classes", "paths"}, exclude_defaults=True)
+    return sha256(json.dumps(fields, sort_keys=True).encode())
+
+
+def standing_failure(variant: str, records: Sequence[AuditRecord]) -> AuditRecord | None:
+    """On any terms and any engine, since a weaker audit or an upgrade must not hide it."""
+    return next((record for record in records if record.variant == variant and record.verdict == "fail"), None)
 
 
 def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
-    """The fastest variant with a qualifying pass on this engine, else the safe default."""
-    records = read_records(bundle)
-    local = [record for record in records if record.engine == engine]
-    passed = [record for record in local if record.qualifies and not contradicted(record, local)]
-    # FP32 arithmetic hardly depends on the engine, so its failure anywhere counts.
-    fp32_failed = any(record.variant == FP32 and record.verdict == "fail" for record in records)
-    faster = [r for r in passed if fp32_failed or r.latency_ms <= (r.fp32_latency_ms or r.latency_ms)]
-    if faster:
-        best = min(faster, key=lambda record: record.latency_ms)
-        terms = best.terms
-        return Choice(
-            best.variant,
-            f"the fastest to pass an audit here ({terms.in_words}; "
-            f"{', '.join(terms.checks)}; at most {100 * terms.max_drop:g} points lost)",
-        )
-    if fp32_failed:
-        return Choice(REFERENCE, f"{FP32} failed an audit")
-    if passed:
-        return Choice(FP32, f"{passed[0].variant} passed an audit, but is slower here")
-    return Choice(FP32, "no variant has passed an audit above quick effort on this engine")
+    """The fastest variant with a pass that counts on this engine, else the safe one and what keeps the others out."""
+    records = sorted(
+        read_records(bundle), key=lambda r: (r.engine == engine, r.verdict == "pass", r.created.timestamp())
+    )
+    judged = [(record, _obstacle(record, records, bundle, engine)) for record in records]
+    fallback = standing_failure(FP32, records)
+    variant, reasons = (REFERENCE, [fallback.as_failure]) if fallback else (FP32, [])
+    if passes := [record for record, obstacle in judged if obstacle is None]:
+        variant = min(passes, key=lambda record: record.latency_ms).variant
+        widest = max((r for r in passes if r.variant == variant), key=lambda r: (len(r.terms.checks), r.terms.eps or 0))
+        reasons = [
+            f"the fastest to pass an audit here, within {100 * widest.terms.max_drop:g} points; that covers "
+            f"{widest.terms.coverage(widest.missing_classes)}"
+        ]
+    if variant in (FP32, REFERENCE):
+        passing = {FP32, *(record.variant for record in passes)}
+        reasons += {r.variant: obstacle for r, obstacle in judged if obstacle and r.variant not in passing}.values()
+    return Choice(variant, "; ".join(reasons) or "no faster variant has been audited")
+
+
+def _obstacle(
+    record: AuditRecord, records: Sequence[AuditRecord], bundle: Bundle, engine: EngineIdentity | None
+) -> str | None:
+    """Why this record does not make its variant the default."""
+    name, again = record.variant, f"run `edgeproof audit` on {bundle.folder} again"
+    if failure := standing_failure(name, records):
+        return failure.as_failure
+    if record.verdict != "pass":
+        return f"the audit of {name} was inconclusive"
+    if record.method < METHOD and (bundle.variant(name).precision != "fp32" or record.terms.eps is None):
+        return f"{name} passed the audit of an earlier edgeproof, which did not attack its rounding: {again}"
+    if record.interface_sha256 not in (None, interface_digest(bundle.manifest)):
+        return f"the PASS of {name} is void, since the manifest's classes, input or paths have changed: {again}"
+    if record.engine != engine:
+        return f"{name} passed on another engine, the {record.engine}: {again} with this one"
+    if record.terms.effort == "quick":
+        return f"{name} passed only a quick audit: {again} at standard effort"
+    if record.latency_ms > (record.fp32_latency_ms or record.latency_ms) and not standing_failure(FP32, records):
+        return f"{name} passed an audit, but is slower here"
+    return None

@@ -1,7 +1,7 @@
 """The paired verdict: how much worse is a candidate than its reference, on the same images?"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .schema import Record
-from .words import points
+from .words import listed, points
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Check = Literal["clean", "adversarial", "corruption"]
@@ -21,6 +21,11 @@ ALPHA = 0.05
 """The highest chance that a candidate whose true drop is at the limit gets a PASS."""
 
 _DRAWS = 100_000
+_NO_ATTACK = {
+    None: "",
+    "fragile": ", since the reference has no adversarial robustness to lose",
+    "identical": ", since it is the reference, byte for byte",
+}
 
 
 class Terms(Record):
@@ -35,17 +40,30 @@ class Terms(Record):
     checks: tuple[Check, ...]
     max_drop: float
     """A fraction, like every accuracy and drop in a record."""
+    unattacked: Literal["fragile", "identical"] | None = None
+    """Why the adversarial check was asked for, and did not apply."""
 
     @property
     def in_words(self) -> str:
-        if self.eps is None:
-            return f"{self.effort} effort"
-        budget = (
-            f"L2 eps {self.eps:.3g}"
-            if self.norm == "l2"
-            else f"L-infinity eps {255 * self.eps:.3g}/255 ({self.eps:.3g})"
-        )
-        return f"{budget}{' on 8-bit pixels' * (self.pixels == 'uint8')}, {self.effort} effort"
+        return f"{self.effort} effort" if self.eps is None else f"{self._budget}, {self.effort} effort"
+
+    def coverage(self, missing_classes: Sequence[str] = ()) -> str:
+        """What a verdict on these terms covers, and what it does not."""
+        budget = "" if self.eps is None else f" at {self._budget}"
+        kinds = {"clean": "clean images", "corruption": "corrupted images", "adversarial": f"attacks{budget}"}
+        *most, last = (kind for check, kind in kinds.items() if check in self.checks)
+        text = f"{', '.join(most)} and {last}" if most else last
+        if others := [kind for check, kind in kinds.items() if check not in self.checks]:
+            text += f", but not {' or '.join(others)}{_NO_ATTACK[self.unattacked]}"
+        if missing_classes:
+            text += f"; it leaves out the classes that the sample lacked ({listed(missing_classes)})"
+        return text
+
+    @property
+    def _budget(self) -> str:
+        eps = self.eps or 0
+        size = f"L2 eps {eps:.3g}" if self.norm == "l2" else f"L-infinity eps {255 * eps:.3g}/255 ({eps:.3g})"
+        return size + " on 8-bit pixels" * (self.pixels == "uint8")
 
 
 class Drop(Record):

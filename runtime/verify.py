@@ -79,10 +79,11 @@ def verify(
         replayed = float(scores["adversarial"].mean()) if "adversarial" in reference else None
         replays.append(Replay(name, "fail" if failed else "consistent", float(scores["clean"].mean()), replayed, drops))
         if failed:
+            record = _failure(opened, name, engine, audited, drops)
             try:
-                write_record(opened, _failure(opened, name, engine, audited, drops))
-            except OSError as error:  # A bundle may be read-only.
-                notes.append(f"the FAIL of {name} could not be kept in {opened.folder}: {error.strerror}")
+                write_record(opened, record)
+            except OSError as error:  # A bundle may be read-only, or its disk full.
+                notes.append(record.as_unkept(opened, error))
     verdict = "fail" if any(replay.verdict == "fail" for replay in replays) else "consistent"
     accuracies: dict[Check, float] = {check: float(scores.mean()) for check, scores in reference.items()}
     return VerifyResult(
@@ -116,6 +117,7 @@ def _replay(
 
 
 def _failure(bundle: Bundle, name: str, engine: Engine, audited: Audited, drops: dict[Check, Drop]) -> AuditRecord:
+    paths = bundle.paths_of(name)
     return AuditRecord(
         created=datetime.now(timezone.utc),
         variant=name,
@@ -127,5 +129,5 @@ def _failure(bundle: Bundle, name: str, engine: Engine, audited: Audited, drops:
         verdict="fail",
         reasons=("it lost more than the limit on the replayed evidence of an audit",),
         drops=drops,
-        latency_ms=engine.latency_ms(probe_images(bundle.manifest.input)[:1]),
+        latency_ms=engine.latency_ms(probe_images(bundle.manifest.input)[:1], paths.first if paths else None),
     )

@@ -1,11 +1,17 @@
 """Values as a person reads them."""
 
+from collections.abc import Sequence
+
 from .errors import InputError
 
 
 def printable(text: object) -> str:
     """A file or class name stays text: it cannot break a line or steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def percent(share: float | None) -> str:

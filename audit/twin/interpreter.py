@@ -1,7 +1,7 @@
 """Run an ONNX graph in torch, node by node."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import onnx
@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError, describe
+from .grid import ON_A_GRID
 from .nodes import Node, opset_of, read_nodes
 from .operators import OPERATORS, Operator
 from .operators.arguments import constant
 from .operators.quantized import round_trip
-from .relax import leaking, scores_behind
+from .relax import scores_behind
+
+Adjust = Callable[[Node, Sequence[Tensor | None], Sequence[Tensor]], Tensor]
+"""From a node, its inputs and its results, to what stands in for the first of them."""
 
 _FUNCTIONS: dict[str, Operator] = OPERATORS | {
     "If": lambda condition, first, second: first if condition else second,
@@ -56,15 +60,16 @@ class Program:
         self.output, self.scores = output, scores_behind(output, producers, self._constants)
         self.rounds = any(node.op in ("Ceil", "Floor", "Round", "Sign") for node in steps)
         self._plans = {wanted: _needed_for(wanted, steps) for wanted in (self.output, self.scores)}
+        self.has_grid = any(node.op in ON_A_GRID for node in self._plans[self.scores])
         read = {output, *(value for plan in self._plans.values() for node in plan for value in node.inputs)}
         self._constants = {key: self._placed(value) for key, value in self._constants.items() if key in read}
 
-    def run(self, inputs: dict[str, Tensor], wanted: str, *, relaxed: bool = False) -> Tensor:
+    def run(self, inputs: dict[str, Tensor], wanted: str, adjust: Adjust | None = None) -> Tensor:
         """`wanted` is `output` or `scores`."""
         values, plan = self._constants | inputs, self._plans[wanted]
         last_reader = {value: node for node in plan for value in node.inputs}
         for node in plan:
-            self._apply(node, values, relaxed)
+            self._apply(node, values, adjust)
             for value in node.inputs:
                 if last_reader[value] is node:
                     values.pop(value, None)
@@ -104,7 +109,7 @@ class Program:
         """Shapes and single numbers stay on the CPU, where reading them does not stall a GPU."""
         return value if value.ndim == 0 or value.dtype == torch.int64 else value.to(self._device)
 
-    def _apply(self, node: Node, values: dict[str, Tensor], relaxed: bool = False) -> None:
+    def _apply(self, node: Node, values: dict[str, Tensor], adjust: Adjust | None = None) -> None:
         if not all(bool(values[condition]) == wanted for condition, wanted in node.only_if):
             return
         inputs = [values.get(value) if node.op == "If" else values[value] if value else None for value in node.inputs]
@@ -116,8 +121,9 @@ class Program:
             raise UnsupportedError(
                 f"cannot take gradients through {self._name}: it uses a form of {node.op} ({describe(error)})"
             ) from error
-        if isinstance(result, Tensor):
-            result = (leaking(node, inputs, result) if relaxed else result,)
+        result = (result,) if isinstance(result, Tensor) else result
+        if adjust:
+            result = (adjust(node, inputs, result), *result[1:])
         values.update(zip(node.outputs, result, strict=False))
 
 

@@ -1,6 +1,6 @@
 """Ways round flat spots in a graph: leave out its tail, and let the rest leak gradient."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -67,9 +67,9 @@ def find_rails(scores: Tensor, finish: Callable[[Tensor], Tensor], classes: int)
     return rail(-1), rail(1)
 
 
-def leaking(node: Node, inputs: list[Tensor | None], value: Tensor) -> Tensor:
+def leaking(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> Tensor:
     """The same value, with a little of the input's gradient where the operator has none (BPDA, Athalye et al. 2018)."""
-    x = inputs[0] if inputs else None
+    x, value = inputs[0] if inputs else None, results[0]
     if x is None or not x.is_floating_point():
         return value
     if node.op in ("Sin", "Cos"):  # A small, fast ripple has a slope that drowns the useful one.

@@ -10,8 +10,9 @@ from ...perturb.losses import loss_gradient
 from ...runtime.engines import Logits
 from ...runtime.errors import InputError, describe
 from ...runtime.manifest import EulerPath
-from .interpreter import Program, UnsupportedError
-from .relax import find_rails
+from . import grid
+from .interpreter import Adjust, Program, UnsupportedError
+from .relax import find_rails, leaking
 
 
 class Twin:
@@ -39,6 +40,8 @@ class Twin:
         self._program = Program(model, output, name, self.device)
         self.rounds = self._program.rounds
         """Whether it rounds values other than through a quantizing operator."""
+        self.has_grid = self._program.has_grid
+        """Whether its scores rest on values that were rounded to whole steps."""
         self.rails: tuple[float | None, float | None] = None, None
         """The scores past which its output saturates, once `try_out` has found them."""
 
@@ -55,21 +58,29 @@ class Twin:
 
     def __call__(self, images: Tensor, path: EulerPath | None = None, *, relaxed: bool = False) -> Tensor:
         """Class scores from before any final softmax. `relaxed` lets flat parts of the graph leak gradient."""
-        return self._exactly(images, path, self._program.scores, relaxed)
+        return self._exactly(images, path, self._program.scores, leaking if relaxed else None)
+
+    def unrounded(self, images: Tensor, path: EulerPath | None = None) -> Tensor:
+        """The scores of its float form: the same graph and weights, with no activation rounded."""
+        return self._exactly(images, path, self._program.scores, grid.unrounded)
+
+    def rippled(self, images: Tensor, path: EulerPath | None = None, *, depth: float) -> Tensor:
+        """The same scores, with a gradient that favours the values that are about to round the other way."""
+        return self._exactly(images, path, self._program.scores, partial(grid.rippled, depth))
 
     @torch.no_grad()
     def output(self, images: Tensor, path: EulerPath | None = None) -> Logits:
         """What the engine should give."""
-        return self._exactly(images, path, self._program.output, False).cpu().numpy()
+        return self._exactly(images, path, self._program.output, None).cpu().numpy()
 
-    def _exactly(self, images: Tensor, path: EulerPath | None, wanted: str, relaxed: bool) -> Tensor:
+    def _exactly(self, images: Tensor, path: EulerPath | None, wanted: str, adjust: Adjust | None) -> Tensor:
         # TF32 would put the twin further from its engine than the check between them allows.
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            return self._run(images, path, wanted, relaxed)
+            return self._run(images, path, wanted, adjust)
 
-    def _run(self, images: Tensor, path: EulerPath | None, wanted: str, relaxed: bool) -> Tensor:
+    def _run(self, images: Tensor, path: EulerPath | None, wanted: str, adjust: Adjust | None) -> Tensor:
         def run(group: Tensor) -> Tensor:
-            return self._program.run(self._inputs(group, path), wanted, relaxed=relaxed).reshape(len(group), -1)
+            return self._program.run(self._inputs(group, path), wanted, adjust).reshape(len(group), -1)
 
         if self._alone:
             return torch.vmap(run)(images[:, None].expand(-1, self._batch or 1, -1, -1, -1))[:, 0]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ...audit.corruption import corrupted_copies
 from ...datasets import Split
 from ...perturb import Threat
 from ...perturb.attacks import climb
@@ -23,6 +22,7 @@ from ..int8 import QUANTIZERS, Quantizer
 from ..parity import along_masks, on_grid
 from ..sources import CheckpointSource
 from ..variants import Plan
+from .distort import distorted_copies
 
 _UPDATES = 300
 _EPOCHS = 10
@@ -33,7 +33,7 @@ _ATTACK = [0.8] * 3
 def fine_tune(
     source: CheckpointSource, plan: Plan, data: Split, threat: Threat, progress: Progress
 ) -> CheckpointSource:
-    """The original is the teacher, on examples made against the student and on clean and corrupted images.
+    """The original is the teacher, on examples made against the student and on clean and distorted images.
 
     BatchNorm keeps its statistics and dropout is off, as in the graph.
     """
@@ -53,8 +53,9 @@ def fine_tune(
             source.fingerprints.add(pixels := part.pixels(source.shape))
             attacked, clean = torch.from_numpy(to_batch(pixels[: -_BATCH // 4])).to(device).split(_BATCH // 2)
             loss = partial(log_odds_of_error, labels=torch.from_numpy(part.labels[: len(attacked)]).to(device))
-            examples = climb(answer, attacked, loss, threat, _ATTACK, start=threat.random_start(attacked, generator))
-            images = torch.cat([examples, clean, corrupted_copies(pixels[-_BATCH // 4 :], rng).to(device)])
+            steps, start = _ATTACK if threat.eps else [], threat.random_start(attacked, generator)
+            examples = climb(answer, attacked, loss, threat, steps, start=start)
+            images = torch.cat([examples, clean, distorted_copies(pixels[-_BATCH // 4 :], rng).to(device)])
             with torch.no_grad():
                 wanted = teacher(images)
             optimizer.zero_grad()

@@ -1,24 +1,31 @@
-"""The search as a picture: latency against robust accuracy."""
+"""The search as a picture: latency against accuracy on the hardest check."""
 
 import io
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
+from ...runtime.verdict import Check
 from .result import Attempt, SearchResult
 
+_TITLES: dict[Check, str] = {
+    "adversarial": "Robust accuracy",
+    "corruption": "Accuracy on corrupted images",
+    "clean": "Clean accuracy",
+}
 _STYLES = {"kept": ("o", "#1a7f37"), "rejected": ("X", "#c2352b")}
 
 
 def search_plot(search: SearchResult, max_drop: float) -> bytes:
-    """Each graph that was attacked, at the reference's accuracy less its drop."""
+    """Each graph that was screened, at the reference's accuracy less its drop."""
     figure = Figure(figsize=(9, 5), dpi=110, layout="constrained")
-    axes, reference = figure.subplots(), 100 * search.reference["adversarial"]
+    check: Check = min(search.reference, key=list(_TITLES).index)
+    axes, reference = figure.subplots(), 100 * search.reference[check]
     screened = [attempt for attempt in search.attempts if attempt.drops]
     axes.axhline(reference, color="#555", linewidth=1, label="reference")
     axes.axhspan(reference - 100 * max_drop, reference, color="#1a7f37", alpha=0.08, label="allowed drop")
     for number, attempt in enumerate(screened, 1):
-        (marker, colour), drop = _STYLES[attempt.outcome], attempt.drops["adversarial"]
+        (marker, colour), drop = _STYLES[attempt.outcome], attempt.drops[check]
         x, y, won = _cost(attempt), reference - 100 * drop.mean, attempt == search.winner
         bounds = [[100 * (drop.upper - drop.mean)], [100 * (drop.mean - drop.lower)]]
         label = f"{number}. {attempt.name}" + f" ({attempt.changes})" * bool(attempt.changes) + ": chosen" * won
@@ -31,7 +38,7 @@ def search_plot(search: SearchResult, max_drop: float) -> bytes:
     axes.xaxis.set_minor_formatter(NullFormatter())
     simulated = search.winner.latency_ms is None
     axes.set_xlabel("Arithmetic, as a share of fp32's (simulated)" if simulated else "Latency for one image (ms)")
-    axes.set_ylabel("Robust accuracy (%)")
+    axes.set_ylabel(f"{_TITLES[check]} (%)")
     axes.set_title(f"The search, on {search.images:,} held-out training images. Crosses were rejected.", fontsize=10)
     figure.legend(loc="outside right upper", fontsize=8, frameon=False)
     figure.savefig(image := io.BytesIO(), format="png")

@@ -23,6 +23,8 @@ class Attempt(Record):
     speedup: float
     """Over `fp32`: the geometric mean for one image and for a full batch, or else an estimate from the arithmetic."""
     outcome: Literal["kept", "rejected", "slower", "not needed"]
+    images: int = 0
+    """How many it was screened on: fewer than all, if it had plainly failed by then."""
     accuracies: dict[Check, float] = Field(default_factory=dict)
     drops: dict[Check, Drop] = Field(default_factory=dict)
 

@@ -1,19 +1,21 @@
 """From a checkpoint or an ONNX file to a bundle with one audited, faster variant."""
 
+import math
 import os
-import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ...audit import AuditResult, audit
-from ...audit.doubts import too_little_to_lose
+from ...audit.budget import FRAGILE, chosen_eps
+from ...audit.classes import ClassList
+from ...audit.doubts import LEAST_TO_LOSE, smallest_eps
 from ...audit.files import Preprocessing
 from ...audit.files.classes import Classes
 from ...audit.files.interface import Layout
-from ...audit.options import check_options
-from ...audit.run import AUDIT_FILES, check_outside, unused_folder
+from ...audit.options import ALL_CHECKS, Options, check_options
+from ...audit.outputs import AUDIT_FILES, check_outside, unused_folder
 from ...audit.twin import UnsupportedError
 from ...datasets import load_dataset
 from ...runtime import Bundle
@@ -22,16 +24,17 @@ from ...runtime.engines import Backend, CpuEngine, TensorRtEngine, find_backend
 from ...runtime.errors import InputError, RequirementError, check_choices
 from ...runtime.manifest import FP32, REFERENCE, Target, Tuning
 from ...runtime.progress import Progress, Remark, silent, unheard
-from ...runtime.records import choose_variant, contradicted, read_records
-from ...runtime.verdict import Effort, Norm, Terms
+from ...runtime.records import choose_variant
+from ...runtime.verdict import Check, Effort, Norm
 from ..destination import check_destination
 from ..serialize import to_onnx
-from ..sources import PathChoice, open_source
+from ..sources import PathChoice, Source, open_source
 from ..variants import ALWAYS, Plan
 from ..writer import check_for_tensorrt, check_graph, write_bundle
 from .material import Material
+from .notes import device_commands, outcome_notes
 from .plot import search_plot
-from .result import SearchResult, ShipResult
+from .result import ShipResult
 from .screen import Screen
 from .search import Search
 from .workbench import Option, Workbench
@@ -53,8 +56,10 @@ def ship(
     eps: float | None = None,
     norm: Norm = "linf",
     max_drop: float = 2.0,
+    allow_missing_classes: bool = False,
     samples: int = SAMPLES,
     effort: Effort = "standard",
+    checks: Sequence[Check] = ALL_CHECKS,
     paths: PathChoice = "fixed",
     path_seed: int = 0,
     mean: float | Sequence[float] | None = None,
@@ -73,7 +78,9 @@ def ship(
     If it does not pass, `fp32` is audited and shipped. `target` is TensorRT where that runs, else the CPU.
     The other options are those of `export` and `audit`. The folder `report` gets the report, the evidence and the plot.
     """
-    options = check_options(eps=eps, norm=norm, effort=effort, max_drop=max_drop, samples=samples)
+    given: dict[str, Any] = {"norm": norm, "effort": effort, "checks": checks, "max_drop": max_drop, "samples": samples}
+    given["allow_missing_classes"] = allow_missing_classes
+    asked = check_options(eps=eps, **given)
     if eps == 0:
         raise InputError("a search needs an eps above 0")
     model, out = Path(model), Path(out)
@@ -90,30 +97,34 @@ def ship(
     source.only_for_tensorrt = target == "tensorrt"
     if source.only_for_tensorrt:
         check_for_tensorrt(model.name, to_onnx(source.graph(Plan())))
-    if not (audited := min(samples, len(dataset.audit_split(source.classes)))):
+    if not (audited := min(samples, len(test := dataset.audit_split(source.classes)))):
         raise InputError(f"{dataset.name} has too few images to hold any out for the audit")
+    if gap := ClassList(source.classes, test.labels, allow_missing_classes).gap(test.labels, audited):
+        raise InputError(f"no variant could pass, since {gap}")
 
-    known_eps = eps or (source.adversarial_eps if norm == "linf" else None)
-    material = Material(source, dataset, replace(options.threat, eps=known_eps or 0), audited)
+    material = Material(source, dataset, audited)
     if unsplit and source.training is None:  # Nothing is fine-tuned, so the audit gets the spare images too.
         audited = min(samples, audited + len(material.spare))
     graphs = [check_graph(source, plan, source.graph(plan), material.clean) for plan in ALWAYS]
     bench = Workbench(source, backend, material.clean, simulated=simulated)
     try:
-        reference = bench.subject(Option(source, ALWAYS[0], Tuning(), source.graph(ALWAYS[0])))
-        progress("searching", 0, 1, f"attacking {REFERENCE}")
-        material.attack_with(reference)
-        terms = options.with_terms(eps=material.threat.eps).terms
-        screen = Screen(reference, material.held_out, material.threat, terms.max_drop, audited)
+        reference = bench.subject(Option(source, ALWAYS[0], Tuning(), source.graph(ALWAYS[0])), twin=asked.attacked)
+        progress("searching", 0, 1, f"screening {REFERENCE}")
+        options = material.settle(reference, asked, source.adversarial_eps)
+        screen, terms = Screen(reference, material.held_out, options, audited), options.terms
     except UnsupportedError as error:
-        raise InputError(f"{error}; so no variant could pass, but `edgeproof export` can still make them") from error
+        raise InputError(f"{error}; so it cannot be attacked, but --checks clean,corruption can ship it") from error
     search, notes = Search(material, bench, screen, progress), list(source.notes)
     if not simulated and usual is not backend:
         notes.append(f"this machine's default backend is {usual.name}: serve the bundle with --backend {target}")
-    if known_eps is None:
-        notes.append("eps was chosen to leave the reference about half of its accuracy; --eps sets it")
-    if too_little_to_lose(screen.reference["adversarial"], terms):
-        notes.append("there was no search: at this eps the reference has too little robustness for anything to pass")
+    robust, audit_eps = screen.reference.get("adversarial", 1), eps or _eps_to_audit(options, source)
+    if terms.eps and not eps and not (source.adversarial_eps and norm == "linf"):
+        notes.append(f"on the search's images, {chosen_eps(robust)}")
+    if robust < LEAST_TO_LOSE and (audit_eps or not asked.attack_is_optional):
+        notes.append(
+            f"there was no search: the reference keeps only {robust:.1%} at this eps, too little for anything to pass; "
+            f"lower --eps, or leave it out"
+        )
     else:
         search.run(target)
     found, winner = search.result(), search.winner
@@ -127,11 +138,11 @@ def ship(
 
     variant, verdict, final, turned_down, commands = found.winner.name, None, None, None, ()
     if simulated:
-        commands = _device_commands(out, data, variant, terms, samples, random=paths == "random")
+        commands = device_commands(out, data, variant, options, random=paths == "random")
+        notes += [FRAGILE] * (terms.unattacked == "fragile")
     else:
-        asked = {"eps": terms.eps, "norm": norm, "max_drop": max_drop, "samples": samples, "effort": effort}
-        run = partial(audit, out, data=data, **asked, backend=backend.name, progress=progress, remark=remark)
-        final, turned_down = _audit_winner(run, variant, out, folder)
+        run = partial(audit, out, data=data, **given, backend=backend.name, progress=progress, remark=remark)
+        final, turned_down = _audit_winner(partial(run, eps=audit_eps), variant, Bundle.open(out), folder, robust)
         served = choose_variant(Bundle.open(out), final.engine).variant
         variant = served if turned_down or variant == FP32 else variant
         verdict = "fail" if variant == REFERENCE else (final if variant == FP32 else turned_down or final).verdict
@@ -141,12 +152,12 @@ def ship(
         simulated=simulated,
         bundle=out,
         report=folder,
-        terms=terms,
+        terms=(turned_down or final).terms if final and winner.plan.name != FP32 else terms,
         search=found,
         audit=final,
         turned_down=turned_down,
         commands=commands,
-        notes=(*notes, *search.notes, *_notes(found, variant, final, turned_down)),
+        notes=(*notes, *search.notes, *outcome_notes(found, variant, final, turned_down)),
     )
     write_file(folder / RESULT_FILE, result.model_dump_json(indent=2).encode())
     return result
@@ -164,50 +175,24 @@ def _target_and_backend(target: Target | None) -> tuple[Target, type[Backend]]:
         return target, cpu
 
 
+def _eps_to_audit(options: Options, source: Source) -> float | None:
+    """The search's. At the very smallest, the audit finds for itself whether the test images leave anything to lose."""
+    eps, least = options.terms.eps, smallest_eps(options.threat, math.prod(source.shape.chw))
+    return eps if eps and eps > 1.01 * least else None
+
+
 def _audit_winner(
-    run: partial[AuditResult], winner: str, bundle: Path, folder: Path
+    run: partial[AuditResult], winner: str, bundle: Bundle, folder: Path, robust: float
 ) -> tuple[AuditResult, AuditResult | None]:
     """No runner-up gets an audit: trying one after another would find a pass by chance."""
-    first, aside = run(variants=[winner], out=folder), folder / TURNED_DOWN_FOLDER
-
-    records = read_records(Bundle.open(bundle))
-    newest = max((record for record in records if record.variant == winner), key=lambda record: record.created)
-    if winner == FP32 or (first.verdict == "pass" and not first.slower_than_fp32 and not contradicted(newest, records)):
+    first = None if winner == FP32 else run(variants=[winner], out=folder)
+    if first and first.verdict == "pass" and not first.slower_than_fp32 and not first.warnings:
         return first, None
-    aside.mkdir(exist_ok=True)
-    for name in AUDIT_FILES:
-        (folder / name).replace(aside / name)
+    if first:
+        (aside := folder / TURNED_DOWN_FOLDER).mkdir(exist_ok=True)
+        for name in AUDIT_FILES:
+            (folder / name).replace(aside / name)
+    # With no eps, a copy of the reference costs no attack. An eps that leaves nothing to lose must show in the verdict.
+    if bundle.variant(FP32).sha256 == bundle.variant(REFERENCE).sha256 and robust >= LEAST_TO_LOSE:
+        run = partial(run, eps=None)
     return run(variants=[FP32], out=folder), first
-
-
-def _device_commands(
-    bundle: Path, data: str | os.PathLike[str], variant: str, terms: Terms, samples: int, *, random: bool
-) -> tuple[str, ...]:
-    asked = f"--eps {terms.eps!r} --norm {terms.norm} --max-drop {100 * terms.max_drop:g} --effort {terms.effort}"
-    where, engine = shlex.quote(str(bundle)), f"--backend tensorrt --variant {variant}"
-    check = f"edgeproof audit {where} --data {shlex.quote(str(data))} {asked} --samples {samples}"
-    timing = f"edgeproof bench {where} --backend tensorrt  # on the device: is {variant} faster than {FP32}?"
-    if random:  # A server never takes a path, so the audit itself has to run there.
-        return (f"{check} {engine}  # on the device",)
-    return (
-        *[timing] * (variant != FP32),
-        f"EDGEPROOF_API_KEY=KEY edgeproof serve {where} {engine} --host 0.0.0.0  # on the device",
-        f"EDGEPROOF_API_KEY=KEY {check} --url http://DEVICE:8000  # here",
-    )
-
-
-def _notes(
-    search: SearchResult, shipped: str, final: AuditResult | None, turned_down: AuditResult | None
-) -> Iterator[str]:
-    if slower := [a.name for a in search.attempts if a.outcome == "slower" and not a.changes]:
-        yield f"slower than {FP32} here for one image, or no faster: {', '.join(slower)}"
-    if turned_down and shipped != search.winner.name:
-        other = f"it is slower than {FP32}" if turned_down.slower_than_fp32 else "it failed an earlier audit"
-        reasons = "; ".join(turned_down.candidates[0].reasons) or other
-        yield f"{search.winner.name} won the search, but the audit turned it down: {reasons}"
-    if final and shipped in (FP32, REFERENCE):
-        yield f"nothing faster than {FP32} passed"
-    if shipped == REFERENCE:
-        yield f"{FP32} failed an audit too, so the bundle serves {REFERENCE}"
-    if final and final.terms.effort == "quick":
-        yield "a quick audit does not make a variant the default one: name it with --variant, or audit it again"

@@ -105,11 +105,16 @@ class Search:
         attempt = self._describe(option)
         faster = attempt.outcome != "slower" and bool(self._attempts) and self._beats_best(attempt)
         if faster or not only_if_faster:
-            self._progress("searching", 0, 1, f"attacking {attempt.name} {attempt.changes}")
-            found = self._screen(self._bench.subject(option))
+            self._progress("searching", 0, 1, f"screening {attempt.name} {attempt.changes}")
+            found = self._screen(self._bench.subject(option, twin=bool(self._material.threat.eps)))
             outcome = "kept" if found.kept else "rejected"
             attempt = attempt.model_copy(
-                update={"outcome": outcome, "accuracies": found.accuracies, "drops": found.drops}
+                update={
+                    "outcome": outcome,
+                    "images": found.images,
+                    "accuracies": found.accuracies,
+                    "drops": found.drops,
+                }
             )
         if option.plan.precision == "fp32":
             self._float_verdicts[option.source, option.plan.steps] = attempt.outcome == "kept"

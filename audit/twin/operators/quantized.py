@@ -47,6 +47,11 @@ def quantize(
     return (straight_through(steps.round(), steps) + _along(zero, axis, x, block_size)).clamp(limits.min, limits.max)
 
 
+def in_steps(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0) -> Tensor:
+    """What `quantize` would give if it neither rounded nor clipped."""
+    return x / _along(scale, axis, x, block_size) + _along(zero, axis, x, block_size)
+
+
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0) -> Tensor:
     return (x.float() - _along(zero, axis, x, block_size)) * _along(scale, axis, x, block_size)
 

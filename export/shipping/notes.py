@@ -1,0 +1,55 @@
+"""What `ship` tells the user about how it came to its variant, and what is left to do."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...audit import AuditResult
+from ...audit.options import ALL_CHECKS, Options
+from ...runtime.manifest import FP32, REFERENCE
+from .result import SearchResult
+
+
+def device_commands(
+    bundle: Path, data: str | os.PathLike[str], variant: str, options: Options, *, random: bool
+) -> tuple[str, ...]:
+    terms = options.terms
+    asked = [
+        *[f"--eps {terms.eps!r}"] * (terms.eps is not None),
+        f"--norm {terms.norm} --max-drop {100 * terms.max_drop:g} --effort {terms.effort} --samples {options.samples}",
+        *[f"--checks {','.join(terms.checks)}"] * (terms.checks != ALL_CHECKS),
+        *["--allow-missing-classes"] * options.allow_missing_classes,
+    ]
+    where, engine = shlex.quote(str(bundle)), f"--backend tensorrt --variant {variant}"
+    check = f"edgeproof audit {where} --data {shlex.quote(str(data))} {' '.join(asked)}"
+    timing = f"edgeproof bench {where} --backend tensorrt  # on the device: is {variant} faster than {FP32}?"
+    if random:  # A server never takes a path, so the audit itself has to run there.
+        return (f"{check} {engine}  # on the device",)
+    return (
+        *[timing] * (variant != FP32),
+        f"EDGEPROOF_API_KEY=KEY edgeproof serve {where} {engine} --host 0.0.0.0  # on the device",
+        f"EDGEPROOF_API_KEY=KEY {check} --url http://DEVICE:8000  # here",
+    )
+
+
+def outcome_notes(
+    search: SearchResult, shipped: str, final: AuditResult | None, turned_down: AuditResult | None
+) -> Iterator[str]:
+    winner = search.winner.name
+    if slower := [a.name for a in search.attempts if a.outcome == "slower" and not a.changes]:
+        yield f"slower than {FP32} here for one image, or no faster: {', '.join(slower)}"
+    if winner == FP32 and (rejected := [a for a in search.attempts if a.outcome == "rejected" and a.name != FP32]):
+        least = min(max(drop.mean for drop in attempt.drops.values()) for attempt in rejected)
+        yield (
+            f"the search rejected every faster variant that it tried, so none was audited; the best of them lost "
+            f"{100 * least:.1f} points, and a larger --max-drop or more --samples may let one through"
+        )
+    if turned_down and shipped != winner:
+        slow = [f"it is slower than {FP32}"] * bool(turned_down.slower_than_fp32)
+        reasons = [*turned_down.candidates[0].reasons, *turned_down.warnings, *slow]
+        yield f"{winner} won the search, but the audit turned it down: {'; '.join(reasons)}"
+    if shipped == REFERENCE:
+        yield f"{FP32} failed an audit, so the bundle serves {REFERENCE}"
+    if final and final.terms.effort == "quick" and shipped not in (FP32, REFERENCE):
+        yield "a quick audit does not make a variant the default one: name it with --variant, or audit it again"

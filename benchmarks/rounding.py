@@ -92,7 +92,7 @@ def measure(name: str, quantizer: str, scale: int, root: Path, folder: Path) -> 
     else:
         batches = iter({"images": batch} for batch in np.split(images, 16))
         reader = SimpleNamespace(get_next=lambda: next(batches, None))
-        quantization.quantize_static(original, rounded, reader, per_channel=True, op_types_to_quantize=["Conv", "Gemm"])
+        quantization.quantize_static(original, rounded, reader)
     result = audit(rounded, reference=original, data=data, eps=case.eps, samples=case.samples, out=folder / "audit")
     found, (candidate,) = search_after_audit(rounded, folder / "audit/evidence.npz"), result.candidates
     return asdict(found) | {
@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 8, 64])
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(3)
     print("| Model | Quantizer | Scale | Float | Other attacks | As audited | After the search | Verdict |")
     for name, scale, quantizer in product(options.models, options.scales, ("edgeproof", "quantize_static")):
         (folder := options.out / f"{name}-{quantizer}-{scale}").mkdir(parents=True, exist_ok=True)

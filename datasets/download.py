@@ -9,13 +9,13 @@ import tarfile
 import tempfile
 import time
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..runtime.cache import cache_folder
-from ..runtime.errors import InputError, RequirementError, describe
+from ..runtime.errors import InputError, RequirementError, describe, writing
 from ..runtime.progress import Progress
 
 _CHUNK = 2**20
@@ -90,7 +90,7 @@ def fetch(name: str, progress: Progress) -> Path:
         with suppress(OSError):
             if time.time() - abandoned.stat().st_mtime > _ABANDONED_SECONDS:
                 shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=folder.parent) as scratch:
+    with writing(folder), tempfile.TemporaryDirectory(prefix=f".{name}.", dir=folder.parent) as scratch:
         staged, url = Path(scratch, name), f"{mirror.rstrip('/')}/{name}" if mirror else source.url
         staged.mkdir()
         for file, expected in source.md5.items():
@@ -118,16 +118,23 @@ def _is_whole(folder: Path) -> bool:
 
 def _download(url: str, file: Path, progress: Progress) -> None:
     with file.open("wb") as target:
-        try:
-            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                total = int(response.headers.get("Content-Length", 0))
-                while max(total, target.tell()) <= _LARGEST_FILE and (chunk := response.read(_CHUNK)):
-                    target.write(chunk)
-                    progress(f"downloading {file.name}", target.tell() >> 10, max(total, target.tell()) >> 10, "KiB")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise RequirementError(
-                f"cannot download {url}: {describe(error)}; give --data the folder of a copy instead"
-            ) from error
+        for chunk, total in _chunks(url):
+            target.write(chunk)
+            progress(f"downloading {file.name}", target.tell() >> 10, total >> 10, "KiB")
+
+
+def _chunks(url: str) -> Iterator[tuple[bytes, int]]:
+    """Each with the size of the whole. Apart from the writing, so that a full disk is not blamed on the network."""
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            total, received = int(response.headers.get("Content-Length", 0)), 0
+            while max(total, received) <= _LARGEST_FILE and (chunk := response.read(_CHUNK)):
+                received += len(chunk)
+                yield chunk, max(total, received)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise RequirementError(
+            f"cannot download {url}: {describe(error)}; give --data the folder of a copy instead"
+        ) from error
 
 
 def _unpack(file: Path, names: tuple[str, ...]) -> None:

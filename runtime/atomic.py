@@ -1,14 +1,24 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all.
 
+A write is staged beside its destination under a lock, so whatever is staged and not locked was left by a kill.
+"""
+
+import glob
+import hashlib
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import InputError
+from .errors import InputError, writing
+from .locks import LOCK_SUFFIX, BusyError, give_up, locked
+
+_STAGING = re.compile(rf"(\..+)(\.[0-9a-f]{{8}}\.partial|{re.escape(LOCK_SUFFIX)})", re.DOTALL)
+_LONGEST_NAME = 50
 
 
 def check_writable(path: Path) -> None:
@@ -19,16 +29,23 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
+def exclusive(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
+    """Keep others who ask for `folder` out of it. If one is in it, call `waiting` once, and wait. Not reentrant."""
+    with ExitStack() as held:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(folder / LOCK_SUFFIX, waiting))
+        yield
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once the block has ended well."""
     path = path.resolve()
-    staged = _sibling(path, "partial")
-    try:
+    with _staging(path) as staged:
         with _synced(staged) as file:
             yield file
         staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -40,27 +57,91 @@ def write_file(path: Path, content: bytes) -> None:
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """Create or replace a folder. The old one is deleted only once the new one is in its place."""
     path = path.resolve()
-    staged, previous = _sibling(path, "partial"), _sibling(path, "previous")
-    try:
+    with _staging(path) as staged:
         staged.mkdir()
         for name, content in files.items():
             (staged / name).parent.mkdir(exist_ok=True)
             with _synced(staged / name) as file:
                 file.write(content)
-        if path.exists():
-            path.rename(previous)
-        staged.rename(path)
-    except BaseException:
-        if previous.exists() and not path.exists():
+        try:
+            if path.exists():
+                path.rename(staged.with_suffix(".previous"))
+            staged.rename(path)
+        finally:
+            _settle(path)
+
+
+def recover(path: Path) -> None:
+    """Put back a folder that a kill caught between the two renames of `write_folder`."""
+    path = path.resolve()
+    if not path.exists() and _set_aside(path):
+        with locked(_lock_of(path)):  # A writer that is still running finishes first.
+            _settle(path)
+
+
+def is_staging(entry: Path) -> bool:
+    """Whether this belongs to a write, running or killed."""
+    return bool(_STAGING.fullmatch(entry.name))
+
+
+def tidy(folder: Path) -> list[Path]:
+    """Delete what killed writes left in a folder. Gives what has to stay, as running writes still use it."""
+    kept = []
+    for entry in list(folder.glob(".*")):
+        if match := _STAGING.fullmatch(entry.name):
+            try:
+                with locked(folder / f"{match[1]}{LOCK_SUFFIX}", give_up):
+                    if match[2] != LOCK_SUFFIX:
+                        _delete(entry)
+            except BusyError:
+                kept.append(entry)
+            except OSError:  # Another user's, which is no reason to stop.
+                continue
+    return kept
+
+
+@contextmanager
+def _staging(path: Path) -> Iterator[Path]:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tidy(path.parent)
+        with locked(_lock_of(path)):
+            staged = path.with_name(f"{_hidden(path)}.{secrets.token_hex(4)}.partial")
+            try:
+                yield staged
+            finally:
+                _delete(staged)
+
+
+def _settle(path: Path) -> None:
+    """Put the latest folder that was set aside back if nothing took its place, and delete the rest."""
+    for previous in sorted(_set_aside(path), key=lambda folder: -folder.stat().st_ctime_ns):
+        if path.exists():  # Renamed first, so that a half-deleted folder is never put back.
+            _delete(previous.rename(previous.with_suffix(".partial")))
+        else:
             previous.rename(path)
-        shutil.rmtree(staged, ignore_errors=True)
-        raise
-    shutil.rmtree(previous, ignore_errors=True)
 
 
-def _sibling(path: Path, purpose: str) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.{purpose}")
+def _set_aside(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{glob.escape(_hidden(path))}.{'[0-9a-f]' * 8}.previous"))
+
+
+def _hidden(path: Path) -> str:
+    """Short enough to take suffixes, and shared with no other name."""
+    name = path.name
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"
+    return f".{name}"
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_name(f"{_hidden(path)}{LOCK_SUFFIX}")
+
+
+def _delete(entry: Path) -> None:
+    shutil.rmtree(entry, ignore_errors=True)
+    with suppress(OSError):
+        entry.unlink()
 
 
 @contextmanager

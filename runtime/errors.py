@@ -1,5 +1,6 @@
 """Failures that the user can fix. The command line prints each as one line and exits with 2."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,17 @@ def reading(path: Path | str, kind: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{path}: {error.strerror.lower()}") from error
         raise InputError(f"{path} is damaged or is not {kind}: {describe(error)}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file that found no room, which the system's own error does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def check_choices(kind: str, given: Iterable[str], known: object) -> None:

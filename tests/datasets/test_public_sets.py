@@ -1,5 +1,6 @@
 """CIFAR-100, SVHN and STL-10, on files made to their published layouts; and downloads, from a loopback server."""
 
+import errno
 import hashlib
 import io
 import pickle
@@ -142,6 +143,18 @@ def test_a_wrong_or_missing_file_is_refused_and_nothing_is_cached(mirror, tmp_pa
     with pytest.raises(InputError, match=r"train_32x32\.mat does not match its checksum"):
         load_dataset("svhn")
     assert not list((tmp_path / "cache/data").iterdir())
+
+
+def test_a_download_that_fills_the_disk_names_the_cache_and_not_the_network(mirror, tmp_path, monkeypatch):
+    publish(mirror[0], "svhn", monkeypatch)
+
+    class Full(io.BytesIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(type(tmp_path), "open", lambda *_, **__: Full())
+    with pytest.raises(OSError, match=r"No space.*cache/data/svhn"):
+        load_dataset("svhn")
 
 
 def test_a_folder_of_the_same_name_is_preferred(mirror, tmp_path):

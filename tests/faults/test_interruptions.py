@@ -90,6 +90,7 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_written(command, earlier, 
         if code != 2:
             break
         assert "No space left" in error.splitlines()[-1]
+        assert allowed or error.splitlines()[-1].startswith(f"error: {tmp_path}")
         assert allowed or visible(tmp_path) == before
     assert (allowed > 0, code in (0, 3)) == (True, True)
 

@@ -178,6 +178,7 @@ def timings(result: "BenchResult") -> None:
     plain = {row.batch: row.p50_ms for row in result.timings if row.variant == "fp32"}
     slower = [row for row in result.timings if "int8" in row.variant and row.p50_ms > plain.get(row.batch, row.p50_ms)]
     say(*(f"{row.variant} is slower than fp32 at batch {row.batch}." for row in slower))
+    say(*(f"Note: {note}." for note in result.notes))
 
 
 def diagnoses(found: Sequence["Diagnosis"]) -> None:

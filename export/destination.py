@@ -1,31 +1,41 @@
 """Where a bundle may be written."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from ..runtime.atomic import check_writable
-from ..runtime.bundle import AUDITS_FOLDER, FINGERPRINTS_FILE, MANIFEST_FILE
+from ..runtime.atomic import check_writable, is_staging, recover, tidy
+from ..runtime.bundle import AUDITS_FOLDER, FINGERPRINTS_FILE, MANIFEST_FILE, Bundle
 from ..runtime.errors import InputError
 from ..runtime.images import DESKTOP_LITTER
 
-_VARIANT = r"(reference|(fp32|(fp16|int8)-(cpu|tensorrt))(-s\d+)?)"
-_PART_OF_A_BUNDLE = re.compile(
-    rf"{MANIFEST_FILE}|{FINGERPRINTS_FILE}|{_VARIANT}\.onnx|{AUDITS_FOLDER}(/{_VARIANT}-\w+\.json)?"
-)
+_VARIANT = r"reference|(fp32|(fp16|int8)-(cpu|tensorrt))(-s\d+)?"
 
 
 def check_destination(folder: Path, *, force: bool, source: Path | None = None) -> None:
     """`force` replaces a bundle, even a damaged one, but never deletes anything else."""
+    recover(folder)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a bundle is a folder: choose another name")
     if folder.resolve() == Path.cwd():
         raise InputError("a bundle needs a folder of its own, not the current one")
+    part_of_a_bundle = _own_files(folder)
     for entry in folder.rglob("*"):
         name = entry.relative_to(folder).as_posix()
-        if not _PART_OF_A_BUNDLE.fullmatch(name) and entry.name not in DESKTOP_LITTER:
+        if not (part_of_a_bundle.fullmatch(name) or entry.name in DESKTOP_LITTER or is_staging(entry)):
             raise InputError(f"{folder} holds {name}, which is no part of a bundle: choose another folder")
     if any(folder.glob("*")) and not force:
         raise InputError(f"{folder} exists: choose another name, or replace it with --force")
     if source and source.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{source} is inside {folder}, which would be replaced: choose another folder")
     check_writable(folder)
+    if tidy(folder) or tidy(folder / AUDITS_FOLDER):
+        raise InputError(f"another command is writing to {folder}: run this one again when it has finished")
+
+
+def _own_files(folder: Path) -> re.Pattern[str]:
+    variants = [_VARIANT]
+    with suppress(InputError):
+        variants += Bundle.open(folder).manifest.unknown_variants
+    variant = f"({'|'.join(variants)})"
+    return re.compile(rf"{MANIFEST_FILE}|{FINGERPRINTS_FILE}|{variant}\.onnx|{AUDITS_FOLDER}(/{variant}-\w+\.json)?")

@@ -34,6 +34,7 @@ class Timing:
 class BenchResult:
     engine: EngineIdentity
     timings: tuple[Timing, ...]
+    notes: tuple[str, ...] = ()
 
 
 def bench(
@@ -65,7 +66,8 @@ def bench(
             while spent < 1000 * seconds / _ROUNDS:
                 found.append(engines[name].latency_ms(images, paths.draw(rng) if paths else None))
                 spent += found[-1]
-    return BenchResult(kind.identity(), tuple(_timing(name, batch, found) for (name, batch), found in times.items()))
+    timings = tuple(_timing(name, batch, found) for (name, batch), found in times.items())
+    return BenchResult(kind.identity(), timings, () if variants else opened.notes)
 
 
 def _timing(variant: str, batch: int, times: list[float]) -> Timing:

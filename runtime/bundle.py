@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .atomic import recover
 from .engines import Backend, Engine
 from .errors import EdgeproofError, InputError, RequirementError, check_downloaded, describe, reading
 from .manifest import Manifest, Paths, Variant
@@ -32,6 +33,7 @@ class Bundle:
     def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
         folder = Path(folder)
         file = folder / MANIFEST_FILE
+        recover(folder)
         if not folder.exists():
             raise InputError(f"{folder}: no such bundle")
         if not file.is_file():
@@ -39,9 +41,17 @@ class Bundle:
         with reading(file, "a bundle's manifest"):
             return cls(folder, parse_versioned(Manifest, file.read_bytes(), file))
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """To go with any list of its variants."""
+        return tuple(f"{name} needs a newer edgeproof" for name in self.manifest.unknown_variants)
+
     def variant(self, name: str) -> Variant:
+        if name in self.manifest.unknown_variants:
+            raise RequirementError(f"{name} in {self.folder} needs a newer edgeproof: upgrade it")
         if name not in self.manifest.variants:
-            raise InputError(f"{self.folder} has no variant {name!r}; it has: {', '.join(self.manifest.variants)}")
+            missing = f"{self.folder} has no variant {name!r}; it has: {', '.join(self.manifest.variants)}"
+            raise InputError("; ".join([missing, *self.notes]))
         return self.manifest.variants[name]
 
     def graph_file(self, name: str) -> Path:

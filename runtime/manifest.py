@@ -1,10 +1,10 @@
 """`manifest.json`: what a bundle holds and where it came from."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, ValidationError, model_serializer, model_validator
 
 from .schema import DataUse, InputShape, Record, Sha256
 
@@ -82,6 +82,15 @@ class Variant(Record):
     probe_logits: tuple[tuple[float, ...], ...]
 
 
+def _is_from_a_later_release(entry: Any) -> bool:
+    """Whether it names a target, a precision or another choice that this release does not have."""
+    try:
+        Variant.model_validate(entry)
+    except ValidationError as error:
+        return any(fault["type"] == "literal_error" and isinstance(fault["input"], str) for fault in error.errors())
+    return False
+
+
 class Provenance(Record):
     edgeproof: str
     model: str
@@ -104,9 +113,34 @@ class Manifest(Record):
     paths: Paths | None
     provenance: Provenance
     variants: dict[VariantName, Variant]
+    later_entries: dict[VariantName, Any] = Field(default_factory=dict, exclude=True)
+    """The entries of `variants` that only a later release understands. They are written back as they were read."""
+
+    @property
+    def unknown_variants(self) -> tuple[str, ...]:
+        """The names of the variants that need a newer edgeproof."""
+        return tuple(self.later_entries)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_later_entries_aside(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(entries := fields.get("variants"), dict):
+            return fields
+        later = {name: entry for name, entry in entries.items() if _is_from_a_later_release(entry)}
+        known = {name: entry for name, entry in entries.items() if name not in later}
+        return fields | {"variants": known, "later_entries": later} if later else fields
+
+    @model_serializer(mode="wrap")
+    def _with_later_entries(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        if "variants" in fields:
+            fields["variants"] |= self.later_entries
+        return fields
 
     @model_validator(mode="after")
     def _consistent(self) -> "Manifest":
+        if needed := {REFERENCE, FP32} & set(self.later_entries):
+            raise ValueError(f"{min(needed)} needs a newer edgeproof")
         if not {REFERENCE, FP32} <= set(self.variants):
             raise ValueError(f"the variants must include {REFERENCE} and {FP32}")
         for name, variant in self.variants.items():

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from ..runtime.verdict import ALPHA, Check, Terms
-from ..runtime.words import listed
+from ..runtime.words import first_few
 from .tally import Tally, drop_between
 
 CLASS_CHECKS: tuple[Check, ...] = ("clean", "adversarial")
@@ -42,7 +42,7 @@ class ClassList:
         if self.may_be_missing or chance > ALPHA or stats.binom.sf(len(missing) - 1, count, chance) > ALPHA:
             return None
         return (
-            f"the sample has no image of {len(missing):,} of the model's classes ({listed(missing)}): "
+            f"the sample has no image of {len(missing):,} of the model's classes ({first_few(missing, 10)}): "
             f"add some, or accept that with --allow-missing-classes"
         )
 

@@ -10,7 +10,7 @@ from ..runtime.engines import Engine
 from ..runtime.errors import InputError
 from ..runtime.images import Pixels, to_batch
 from ..runtime.verdict import paired_drop
-from ..runtime.words import listed
+from ..runtime.words import first_few
 from .doubts import near_chance
 
 _IMAGES = 512
@@ -39,7 +39,7 @@ def check_feeding(
         meant = _best_order(answers, labels)
         moves = [f"output {output} is {classes[label]}" for output, label in meant.items() if output != label]
         raise InputError(
-            f"{so_far}, and on {reordered.mean():.0%} with its classes in another order ({listed(moves)}): "
+            f"{so_far}, and on {reordered.mean():.0%} with its classes in another order ({first_few(moves, 10)}): "
             f"list them in the model's order with --classes, or correct the labels"
         )
     if channels == 3 and _clearly_better(flipped := answers_to(pixels[..., ::-1]) == labels, right):

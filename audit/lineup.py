@@ -10,7 +10,7 @@ from ..runtime import Bundle, InputError, InputShape
 from ..runtime.bundle import AUDITS_FOLDER, sha256
 from ..runtime.engines import BACKENDS, Backend
 from ..runtime.manifest import FP32, REFERENCE
-from ..runtime.words import listed, printable
+from ..runtime.words import first_few, printable
 from .files import FileEngine, FileTwin, Interface, OnnxFile, Preprocessing, class_names
 from .files.classes import Classes
 from .remote import RemoteEngine
@@ -79,7 +79,7 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         if name not in engines
     )
     if in_vain := bool(not_audited and not variants and len(set(originals(subjects).values())) == 1):
-        others = listed([variant.name for variant in not_audited])
+        others = first_few([variant.name for variant in not_audited])
         for subject in subjects[1:]:
             subject.doubts.append(
                 f"it is the reference, byte for byte, and what differs from that ({others}) does not run here: "

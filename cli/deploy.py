@@ -22,16 +22,20 @@ def predict(
 ) -> None:
     """Classify images with a bundle."""
     from ..runtime import load
-    from ..runtime.images import find_images
+    from ..runtime.listing import Listing, list_images, skipped_notes
 
     classifier = load(bundle, variant=variant, backend=backend)
-    files = []
+    files, skipped = [], []
     for path in images:
-        if not (found := find_images(path) if path.is_dir() else [path]):
-            raise InputError(f"{path} holds no image files")
-        files += found
+        found = list_images(path) if path.is_dir() else Listing([path], [])
+        if not found.images:
+            raise InputError("; ".join([f"{path} holds no image files", *skipped_notes(found.skipped)]))
+        files += found.images
+        skipped += found.skipped
     results = classifier.predict(files)
     remark(f"Using {classifier.variant} on {classifier.engine.runs_on.backend}: {classifier.reason}.")
+    for note in skipped_notes(skipped):
+        remark(f"Note: {note}.")
     if json:
         show.as_json(show.prediction_rows(files, results))
     else:

@@ -93,6 +93,8 @@ class Dataset:
     numbered: bool = True
     """Whether the source gives each class its number. Folders have only names."""
     split_seed: int | None = None
+    notes: tuple[str, ...] = ()
+    """What the source holds that was not read, for the user to be told."""
 
     def with_test_split(self, seed: int) -> "Dataset":
         """Hold out a fifth of each class, unless the data came with a test split."""

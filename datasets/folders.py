@@ -1,17 +1,17 @@
 """One folder of image files for each class, optionally under `train/` and `test/` or `val/`."""
 
-import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ..runtime.errors import InputError
-from ..runtime.images import find_images, is_image_file, is_stray
+from ..runtime.images import is_stray
+from ..runtime.listing import list_images, skipped_notes
+from ..runtime.words import first_few
 from .dataset import Dataset, Split, from_splits
-
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+from .layout import Folder, class_name, counted, find_splits
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -19,40 +19,32 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def read_folders(folder: Path) -> Dataset:
-    listings = [_list_classes(root) for root in _split_roots(folder)]
+    found = list_images(folder)
+    root, skipped = Folder(folder, found.images), skipped_notes(found.skipped)
+    parts, left_out = find_splits(root)
+    listings = [part.children() for part in parts]
+    if not listings[0]:
+        expected = "expected a folder of images for each class, or the files of MNIST, CIFAR, SVHN or STL-10"
+        raise InputError("; ".join([f"{folder} holds no labelled images: {expected}", *skipped]))
     names = {name for listing in listings for name in listing}
     # Folders called 0 to 11 keep their numbers, where plain sorting would put 10 before 2.
     classes = sorted(names, key=lambda name: (int(name) if name.isdecimal() else -1, name))
     splits = []
     for listing in listings:
-        groups = [listing.get(name, []) for name in classes]
+        groups = [listing[name].images if name in listing else [] for name in classes]
         files = np.array([file for group in groups for file in group], object)
         splits.append(Split(files, np.repeat(np.arange(len(classes)), [len(group) for group in groups])))
-    return replace(from_splits(folder, splits, classes), numbered=False)
+    notes = (*left_out, *_unused(parts if parts[0] is root else [root, *parts]), *skipped)
+    return replace(from_splits(folder, splits, classes), numbered=False, notes=notes)
 
 
-def _split_roots(folder: Path) -> list[Path]:
-    children = {child.name.lower(): child for child in subfolders(folder)}
-    roots = []
-    for names in (_TRAIN_NAMES, _TEST_NAMES):
-        roots += [children[name] for name in names if name in children and _is_split(children[name])][:1]
-    return roots or [folder]
-
-
-def _is_split(folder: Path) -> bool:
-    """A split holds class folders. With images of its own it is a class, or an unlabelled test set."""
-    return bool(subfolders(folder)) and not any(map(is_image_file, folder.iterdir()))
-
-
-def _list_classes(root: Path) -> dict[str, list[Path]]:
-    listing: dict[str, list[Path]] = {}
-    for child in subfolders(root):
-        if files := find_images(child):
-            # macOS stores accents decomposed, and the same class must match across systems.
-            listing.setdefault(unicodedata.normalize("NFC", child.name), []).extend(files)
-    if not listing:
-        raise InputError(
-            f"{root} holds no labelled images: expected a folder of images for each class, "
-            f"or the files of MNIST, CIFAR, SVHN or STL-10"
-        )
-    return listing
+def _unused(folders: Sequence[Folder]) -> Iterator[str]:
+    """Notes on images that have no class, and on classes that have no images."""
+    if loose := [image for folder in folders for image in folder.loose]:
+        yield f"{counted(loose)} outside any class folder {'are' if loose[1:] else 'is'} left out: {first_few(loose)}"
+    empty = []
+    for folder in folders:
+        filled = folder.children()
+        empty += [child for child in subfolders(folder.path) if class_name(child.name) not in filled]
+    if empty:
+        yield f"folders with no images are left out: {first_few(empty)}"

@@ -1,12 +1,14 @@
 """A NumPy archive with `images`, `labels` and, optionally, `classes`."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ..runtime.errors import InputError, reading
 from ..runtime.images import as_pixels
+from ..runtime.words import first_few
 from .dataset import Dataset, Split, check_size, from_splits
 
 
@@ -19,9 +21,12 @@ def read_npz(file: Path) -> Dataset:
                 raise InputError(f"{file} needs the arrays images and labels; it has: {', '.join(arrays)}")
             images, labels = arrays["images"], arrays["labels"]
             names = list(arrays["classes"].astype(str)) if "classes" in arrays else None
+            others = sorted(set(arrays) - {"images", "labels", "classes"})
     try:
         pixels = as_pixels(images[..., None] if images.ndim == 3 else images)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     column = labels.ndim == 2 and labels.shape[1] == 1  # As Keras and MATLAB keep them.
-    return from_splits(file, [Split.checked(file, pixels, labels[:, 0] if column else labels)], names)
+    dataset = from_splits(file, [Split.checked(file, pixels, labels[:, 0] if column else labels)], names)
+    note = f"only images, labels and classes are read from {file}, and not: {first_few(others)}"
+    return replace(dataset, notes=(note,) if others else ())

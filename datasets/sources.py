@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..runtime.errors import InputError, reading
 from ..runtime.progress import Progress, silent
+from ..runtime.words import first_few
 from .cifar import is_cifar10, is_cifar100, read_cifar10, read_cifar100
 from .dataset import Dataset
 from .download import SOURCES, fetch
@@ -44,9 +45,17 @@ def load_dataset(source: str | os.PathLike[str], *, progress: Progress = silent)
     with reading(path, "a data set"):
         for recognises, read in _READERS.items():
             if recognises(path):
-                return read(path)
+                return _without(subfolders(path), read(path), path)
         # Archives and download tools put the files one folder down.
         packed = [child for child in subfolders(path) if any(recognises(child) for recognises in _READERS)]
         if len(packed) > 1:
             raise InputError(f"{path} holds several data sets; name one: {', '.join(map(str, packed))}")
-        return replace(load_dataset(packed[0]), name=path.resolve().name) if packed else read_folders(path)
+        if not packed:
+            return read_folders(path)
+        dataset = replace(load_dataset(packed[0]), name=path.resolve().name)
+        return _without([child for child in subfolders(path) if child not in packed], dataset, packed[0])
+
+
+def _without(folders: list[Path], dataset: Dataset, read: Path) -> Dataset:
+    note = f"only the data files in {read} are read, and not: {first_few(folders)}"
+    return replace(dataset, notes=(*dataset.notes, note)) if folders else dataset

@@ -7,8 +7,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
+from .colour import as_shown, in_mode
 from .errors import InputError, reading
 from .schema import InputShape
 
@@ -22,10 +24,13 @@ Images = OneImage | Sequence[OneImage]
 
 MAX_PIXELS = 80_000_000
 DESKTOP_LITTER = (".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini")
+FORMAT_NAMES = "JPEG, PNG, HEIC, AVIF, WebP, TIFF, BMP, GIF and PPM"
 
+register_heif_opener()
 # Named one by one because some of Pillow's other decoders hand the file to an outside program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "HEIF")
+_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tif", ".tiff"}
+_SUFFIXES |= {".webp", ".avif", ".heic", ".heif", ".hif"}
 _BILINEAR = Image.Resampling.BILINEAR
 _CHANNEL_COUNTS = (1, 3, 4)
 
@@ -39,30 +44,26 @@ def is_image_file(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and not is_stray(path)
 
 
-def find_images(folder: Path) -> list[Path]:
-    """The image files in and below a folder, in a stable order."""
-    found = []
-    for entry in sorted(entry for entry in folder.iterdir() if not is_stray(entry)):
-        if entry.is_dir():
-            found += find_images(entry)
-        elif is_image_file(entry):
-            found.append(entry)
-    return found
-
-
 def read_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
     """Decode a file into an upright 8-bit grey or RGB image."""
     name = name or str(file)
-    with reading(name, "an image"), Image.open(file, formats=_FORMATS) as image:
+    with reading(name, "an image that can be read"), _opened(file) as image:
         if image.width * image.height > MAX_PIXELS:
             raise InputError(f"{name} is {image.width}x{image.height}: the limit is {MAX_PIXELS:,} pixels")
         ImageOps.exif_transpose(image, in_place=True)  # A photo is large, so it is copied only where it must be.
-        return _plain(image)
+        return as_shown(image, name)
+
+
+def _opened(file: Path | BinaryIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:  # Pillow's message only repeats the file's name.
+        raise ValueError(f"those are {FORMAT_NAMES}, and a TIFF with float or 32-bit pixels must be grey") from None
 
 
 def fit(image: Image.Image, shape: InputShape) -> Pixels:
     """Convert, scale and centre-crop one image. Returns HWC."""
-    converted = _in_mode(image, "L" if shape.channels == 1 else "RGB")
+    converted = in_mode(image, "L" if shape.channels == 1 else "RGB")
     size = np.array([shape.width, shape.height])
     if shape.resize is None or converted.size == tuple(size):
         return np.asarray(ImageOps.fit(converted, (shape.width, shape.height), _BILINEAR)).reshape(shape.hwc)
@@ -78,7 +79,7 @@ def fit_all(pixels: Pixels, shape: InputShape) -> Pixels:
         return pixels
     fitted = np.empty((len(pixels), *shape.hwc), np.uint8)
     for index, image in enumerate(pixels):
-        fitted[index] = fit(Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image), shape)
+        fitted[index] = fit(as_shown(Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)), shape)
     return fitted
 
 
@@ -130,7 +131,9 @@ def _prepare_one(image: OneImage, shape: InputShape) -> Batch:
     if isinstance(image, (str, os.PathLike)):
         return to_batch(fit(read_image(Path(image)), shape)[None])
     if isinstance(image, Image.Image):
-        return to_batch(fit(_plain(ImageOps.exif_transpose(image) or image), shape)[None])
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # Not otherwise: a copy loses a TIFF's tags.
+            image = ImageOps.exif_transpose(image)
+        return to_batch(fit(as_shown(image), shape)[None])
     stack = _as_stack(np.asarray(image), shape)
     if len(stack) != 1:
         raise InputError(f"each item of a list must be one image, not an array of shape {np.shape(image)}")
@@ -159,18 +162,3 @@ def _as_stack(array: NDArray[Any], shape: InputShape) -> NDArray[Any]:
         array = array[..., None]
     check_array(array)
     return array
-
-
-def _plain(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips these modes at 255 where they need scaling.
-        values = np.array(image, np.float32)
-        values /= 1 if image.mode == "F" else 65535
-        check_array(values[None, :, :, None])
-        values *= 255
-        image = Image.fromarray(np.rint(values, out=values).astype(np.uint8))
-    return _in_mode(image, "L" if image.mode in ("1", "L", "LA") else "RGB")
-
-
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    return image if image.mode == mode else image.convert(mode)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .schema import Record
-from .words import listed, points
+from .words import first_few, points
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Check = Literal["clean", "adversarial", "corruption"]
@@ -56,7 +56,7 @@ class Terms(Record):
         if others := [kind for check, kind in kinds.items() if check not in self.checks]:
             text += f", but not {' or '.join(others)}{_NO_ATTACK[self.unattacked]}"
         if missing_classes:
-            text += f"; it leaves out the classes that the sample lacked ({listed(missing_classes)})"
+            text += f"; it leaves out the classes that the sample lacked ({first_few(missing_classes, 10)})"
         return text
 
     @property

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
-from ...runtime.words import listed, percent, printable, size
+from ...runtime.words import first_few, percent, printable, size
 from ..result import AuditResult
 from .gallery import Gallery
 
@@ -35,6 +35,6 @@ def _code(text: str, *, in_table: bool = False) -> str:
 def _environment(**options: object) -> Environment:
     loader = FunctionLoader(lambda name: files("edgeproof.audit.report").joinpath(name).read_text("utf-8"))
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)  # type: ignore[arg-type]
-    environment.filters.update(listed=listed, percent=percent, size=size, code=_code)
+    environment.filters.update(first_few=first_few, percent=percent, size=size, code=_code)
     environment.globals.update(checks=_CHECKS, version=version("edgeproof"))
     return environment

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..datasets import Dataset, Split
+from ..datasets import Dataset, Fingerprints, Split
 from ..runtime.errors import InputError
 from ..runtime.images import Pixels
 from ..runtime.schema import InputShape
@@ -20,7 +20,19 @@ def calibration_split(dataset: Dataset, count: int = CALIBRATION_IMAGES) -> Spli
 
 def calibration_images(dataset: Dataset, shape: InputShape, count: int = CALIBRATION_IMAGES) -> Pixels:
     """A seeded sample of the training split. Refuses one that would silently ruin the INT8 model."""
-    pixels = calibration_split(dataset, count).pixels(shape)
+    return _checked(dataset, calibration_split(dataset, count).pixels(shape))
+
+
+def sparing_calibration_images(dataset: Dataset, shape: InputShape, seen: Fingerprints) -> Pixels:
+    """An audit takes data with no splits whole, less what the model has seen, so few unseen images may be spent."""
+    pixels = calibration_split(dataset).pixels(shape)
+    if dataset.split_seed is not None:
+        unseen = ~seen.contains(pixels)
+        pixels = pixels[~unseen | (unseen.cumsum() <= max(2 * MIN_IMAGES, len(dataset.train) // 4))]
+    return _checked(dataset, pixels)
+
+
+def _checked(dataset: Dataset, pixels: Pixels) -> Pixels:
     blank = np.ptp(pixels, axis=(1, 2)).max(axis=1) <= _BLANK_SPAN
     if blank.mean() > 0.5:
         raise InputError(

@@ -14,7 +14,7 @@ from ..runtime.images import to_batch
 from ..runtime.manifest import Precision, Target
 from ..runtime.probes import probe_images
 from ..runtime.progress import Progress, silent
-from .calibrate import calibration_images
+from .calibrate import sparing_calibration_images
 from .destination import check_destination
 from .sources import PathChoice, Source, open_source
 from .variants import ALWAYS, make_variant, plan_variants
@@ -72,7 +72,7 @@ def export(
     images, calibration = probe_images(source.shape), None
     if dataset and any(plan.precision != "fp32" for plan in plans):
         dataset = source.split(dataset)
-        pixels = calibration_images(dataset, source.shape)
+        pixels = sparing_calibration_images(dataset, source.shape, source.fingerprints)
         source.fingerprints.add(pixels)
         images, calibration = to_batch(pixels), dataset.use(len(pixels))
 
@@ -84,7 +84,8 @@ def export(
     write_bundle(out, source, graphs, calibration, force=force)
     summary = tuple(ExportedVariant(graph.name, len(graph.content), graph.error) for graph in graphs)
     hint = ["there are no INT8 variants: they need --data to calibrate on"] * (data is None and not precisions)
-    return ExportResult(out, summary, calibration.images if calibration else 0, (*source.notes, *hint))
+    notes = (*(dataset.notes if dataset else ()), *source.notes, *hint)
+    return ExportResult(out, summary, calibration.images if calibration else 0, notes)
 
 
 def _coarser(source: Source, steps: int | None) -> int | None:

@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,7 +10,9 @@ from edgeproof.datasets import SAMPLE, Fingerprints
 from edgeproof.export import ExportError, export, unroll
 from edgeproof.export.variants import ALWAYS, plan_variants
 from edgeproof.runtime import Bundle, InputError
-from edgeproof.train import train
+from edgeproof.train import load_checkpoint, save_checkpoint, train
+
+V1 = Path(__file__).parent.parent / "formats/v1"
 
 
 def contents(folder):
@@ -85,7 +88,16 @@ def test_calibration_leaves_the_images_held_out_from_training_unseen(sample, npz
 
 def test_calibration_images_are_remembered(checkpoints, sample, npz, tmp_path):
     bundle = export(checkpoints["apode"], out=tmp_path / "b", data=npz(sample.test.items[:50]), targets=["cpu"]).bundle
-    assert Fingerprints(Bundle.open(bundle).read_fingerprints()).contains(sample.test.items).sum() == 40
+    assert Fingerprints(Bundle.open(bundle).read_fingerprints()).contains(sample.test.items).sum() == 32
+
+
+@pytest.mark.parametrize(("part", "calibrated"), [("test", 120), ("train", 480)])
+def test_calibration_leaves_most_unseen_images_of_unsplit_data_for_the_audit(sample, npz, tmp_path, part, calibrated):
+    split, model = getattr(sample, part)[:600], load_checkpoint(V1 / "model.safetensors")
+    model.fingerprints.add(sample.train.items[:600])
+    save_checkpoint(model, tmp_path / "model")
+    result = export(tmp_path / "model", out=tmp_path / "b", data=npz(split.items, split.labels), targets=["cpu"])
+    assert result.calibration_images == calibrated
 
 
 def test_only_force_replaces_a_bundle(checkpoints, copy_bundle):

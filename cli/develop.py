@@ -80,7 +80,8 @@ def train(
     batch_size: Annotated[int | None, Option(help="Instead of the preset's.")] = None,
     learning_rate: Annotated[float | None, Option(help="Instead of the preset's.")] = None,
     augmentation: Annotated[
-        Literal["noise", "crop-flip-rotate", "crop-flip", "none"] | None, Option(help="Instead of the preset's.")
+        Literal["noise", "crop-flip-rotate", "crop-rotate", "crop-flip", "none"] | None,
+        Option(help="Instead of the preset's."),
     ] = None,
     solver: Annotated[str | None, Option(metavar="NAME", help="For an ODE model. Only euler exports.")] = None,
     adjoint: Annotated[

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from ..datasets import Dataset, Fingerprints, Split, load_dataset
-from ..runtime.errors import InputError, describe
+from ..runtime.errors import InputError, describe, writing
 from ..runtime.images import Pixels
 from ..runtime.progress import Progress
 from ..runtime.schema import DataUse, InputShape
@@ -46,7 +46,7 @@ class Images:
             return cls(split.items, torch.tensor(split.labels), device)
         count = max(1, _DECODE_BYTES // int(np.prod(shape.hwc)))
         folder = next(parent for parent in near.resolve().parents if parent.exists())
-        with tempfile.TemporaryFile(dir=folder) as file:
+        with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
             for start in range(0, len(split), count):
                 file.write(split[start : start + count].pixels(shape).tobytes())
                 progress("reading images", min(start + count, len(split)), len(split))
@@ -78,6 +78,7 @@ class Material:
     validation: Images
     """Taken from the training split, to pick the epoch."""
     test: Images
+    notes: tuple[str, ...]
 
     def fingerprints(self) -> Fingerprints:
         """Of the images that had a say in the weights."""
@@ -96,7 +97,7 @@ def prepare(options: TrainOptions, team: Team, out: Path, progress: Progress) ->
     shape = _input_shape(dataset.train, options.get("size"))
     # All are decoded now, so that a broken test image cannot cost a finished run.
     decoded = (Images.decode(split, shape, team.device, out, progress) for split in splits)
-    return Material(shape, dataset.classes, dataset.use(len(splits[0])), *decoded)
+    return Material(shape, dataset.classes, dataset.use(len(splits[0])), *decoded, notes=dataset.notes)
 
 
 def _hold_out(dataset: Dataset, wanted: int | None, seed: int) -> tuple[Split, Split]:

@@ -9,7 +9,7 @@ from ..runtime.schema import Record
 
 Optimizer = Literal["adam", "sgd", "muon"]
 Schedule = Literal["steps", "cosine", "one-cycle"]
-Augmentation = Literal["noise", "crop-flip-rotate", "crop-flip", "none"]
+Augmentation = Literal["noise", "crop-flip-rotate", "crop-rotate", "crop-flip", "none"]
 Method = Literal["pgd", "trades"]
 
 

@@ -15,6 +15,7 @@ from typing_extensions import Unpack
 
 from ..runtime.progress import Progress, Remark, silent, unheard
 from .arithmetic import Arithmetic, fastest
+from .augment import suits_a_mirror
 from .checkpoint import Checkpoint, CheckpointInfo, check_destination, save_checkpoint
 from .data import Images, prepare
 from .evaluate import evaluate
@@ -22,12 +23,14 @@ from .loop import Loop
 from .metrics import write_log, write_plot
 from .models import Model, build_model
 from .options import TrainOptions, configure, gather, recipe_for
-from .presets import find_preset
+from .presets import Preset, find_preset
 from .state import Epoch, Position, Snapshot, load_snapshot, save_snapshot
 from .team import Team, assemble
 
 SAVE_SECONDS = 20
 """The most work that a kill loses."""
+
+_NOT_MIRRORED = "the images are not mirrored; if that would change no class, --augmentation crop-flip-rotate does it"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class TrainResult:
     test_images: int
     test_accuracy: float | None
     """None when the data was too small to hold any image out."""
+    notes: tuple[str, ...] = ()
 
 
 def train(
@@ -67,6 +71,11 @@ def train(
         if not team.leads:
             progress, remark = silent, unheard
         material = prepare(options, team, files.checkpoint, progress)
+        notes = material.notes
+        if _would_mirror_unasked(preset, options) and not suits_a_mirror(material.classes):
+            options["augmentation"], notes = "crop-rotate", (*notes, _NOT_MIRRORED)
+        for note in notes:
+            remark(f"Note: {note}.")
         data, validation, test = material.train, material.validation, material.test
         info = CheckpointInfo(
             model=architecture,
@@ -115,7 +124,12 @@ def train(
         best_epoch=position.best_epoch,
         test_images=len(test),
         test_accuracy=test_accuracy,
+        notes=notes,
     )
+
+
+def _would_mirror_unasked(preset: Preset, options: TrainOptions) -> bool:
+    return "augmentation" not in options and preset.recipe.augmentation == "crop-flip-rotate"
 
 
 class _Files:

@@ -7,7 +7,7 @@ from edgeproof.datasets import SAMPLE
 from edgeproof.runtime import InputError, RequirementError
 from edgeproof.runtime.images import to_batch
 from edgeproof.train import load_checkpoint, train
-from edgeproof.train.augment import add_noise, crop_flip_rotate
+from edgeproof.train.augment import AUGMENTATIONS, add_noise, crop_flip_rotate, suits_a_mirror
 from edgeproof.train.data import as_input
 from edgeproof.train.presets import PRESETS
 
@@ -138,3 +138,30 @@ def test_about_half_of_the_images_are_mirrored_and_none_is_blurred():
     assert moved.unique().tolist() == [0, 1]
     assert (moved[:, 0, 12, 8] + moved[:, 0, 12, 23] == 1).all()
     assert 70 < moved[:, 0, 12, 8].sum() < 130
+
+
+def test_crop_rotate_never_mirrors():
+    images = torch.zeros(200, 1, 24, 32)
+    images[..., :16] = 1
+    moved = AUGMENTATIONS["crop-rotate"](images, torch.Generator().manual_seed(0))
+    assert moved[:, 0, 12, 8].all() and not torch.equal(moved, images)
+
+
+@pytest.mark.parametrize(
+    ("classes", "asked", "used"),
+    [
+        ("0 1 2 3 4 5 6 7 8 9", None, "crop-rotate"),
+        ("b d p q left right one two three four", None, "crop-rotate"),
+        ("airplane automobile bird cat deer dog frog horse ship truck", None, "crop-flip-rotate"),
+        ("0 1 2 3 4 5 6 7 8 9", "crop-flip-rotate", "crop-flip-rotate"),
+    ],
+)
+def test_images_are_mirrored_only_if_that_is_asked_for_or_known_to_suit(npz, sample, tmp_path, classes, asked, used):
+    data = npz(sample.train.items[:20], classes=classes.split())
+    result = train("dcc-ecnn", data=data, out=tmp_path / "model", epochs=1, augmentation=asked)
+    assert load_checkpoint(tmp_path / "model").info.recipe.augmentation == used
+    assert any("not mirrored" in note for note in result.notes) == (used == "crop-rotate")
+
+
+def test_the_sample_is_still_mirrored(sample):
+    assert suits_a_mirror(sample.classes)

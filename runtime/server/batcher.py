@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,7 +25,7 @@ class Batcher:
 
     def __init__(self, run: Callable[[Batch], Logits], metrics: Metrics, *, max_batch: int, max_queue: int) -> None:
         self._run, self._metrics, self._max_batch, self.max_queue = run, metrics, max_batch, max_queue
-        self._waiting: deque[tuple[Batch, asyncio.Future[Answer]]] = deque()
+        self._waiting: dict[asyncio.Future[Answer], Batch] = {}
         self._queued = 0
         self._thread = ThreadPoolExecutor(1, "engine")
         self._worker: asyncio.Task[None] | None = None
@@ -38,19 +37,26 @@ class Batcher:
         if self._queued + len(images) > self.max_queue:
             raise UnavailableError("the queue is full")
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._waiting.append((images, answer))
+        self._waiting[answer] = images
         self._queued += len(images)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._drain())
-        return await answer
+        try:
+            return await answer
+        finally:
+            if answer in self._waiting:  # It was cancelled, so nobody waits for it.
+                self._queued -= len(self._waiting.pop(answer))
 
     async def _drain(self) -> None:
         while self._waiting:
-            jobs = [self._waiting.popleft()]
-            size = len(jobs[0][0])
-            while self._waiting and size + len(self._waiting[0][0]) <= self._max_batch:
-                jobs.append(self._waiting.popleft())
-                size += len(jobs[-1][0])
+            jobs, size = [], 0
+            for answer, images in self._waiting.items():
+                if jobs and size + len(images) > self._max_batch:
+                    break
+                jobs.append((images, answer))
+                size += len(images)
+            for _, answer in jobs:
+                del self._waiting[answer]
             self._queued -= size
             await self._answer(jobs)
 

@@ -31,14 +31,17 @@ class Gate:
         self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, received = time.perf_counter(), 0
+        start, received, arrived = time.perf_counter(), 0, False
 
         async def limited() -> Message:
-            nonlocal received
+            nonlocal received, arrived
+            if arrived:  # All that can still come is the client's hanging up, which has no deadline.
+                return await receive()
             try:
                 message = await asyncio.wait_for(receive(), start + UPLOAD_SECONDS - time.perf_counter())
             except asyncio.TimeoutError:
                 raise HTTPException(408, f"the request did not arrive within {UPLOAD_SECONDS} seconds") from None
+            arrived = not message.get("more_body", False)
             received += (size := len(message.get("body", b"")))
             self._held += size
             if received > self._max_body:

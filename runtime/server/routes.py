@@ -20,6 +20,7 @@ from ..images import Batch, fit, read_image, to_batch
 from ..probes import probe_images
 from .batcher import Answer, Batcher, UnavailableError
 from .gate import refusal
+from .hangup import while_connected
 from .metrics import Metrics
 from .protocol import HEADER_LENGTH, TooLargeError, format_response, parse_request
 
@@ -58,20 +59,13 @@ class Endpoints:
     async def infer(self, request: Request) -> Response:
         self._check_model(request)
         inference = parse_request(await request.body(), request.headers.get(HEADER_LENGTH), self._classifier.input)
-        logits, seconds = await self._run(inference.images)
+        logits, seconds = await while_connected(request, self._run(inference.images))
         body, headers = format_response(self._name, inference, logits, self._facts | {"engine_seconds": seconds})
         return Response(body, headers=headers)
 
     async def predict(self, request: Request) -> Response:
-        content = await _uploaded_file(request)
-        if self._decoding >= self._batcher.max_queue:
-            raise UnavailableError("the queue is full")
-        self._decoding += 1
-        try:
-            images = await asyncio.wrap_future(self._decoder.submit(self._decode, content))
-        finally:
-            self._decoding -= 1
-        (result,) = self._classifier.interpret((await self._run(images))[0])
+        logits, _ = await while_connected(request, self._run_file(await _uploaded_file(request)))
+        (result,) = self._classifier.interpret(logits)
         return JSONResponse(
             {"index": result.index, "label": result.label, "probabilities": result.probabilities.tolist()}
         )
@@ -104,8 +98,20 @@ class Endpoints:
         if (request.path_params.get("name", self._name), request.path_params.get("version", "1")) != (self._name, "1"):
             raise HTTPException(404, f"this server has one model: {self._name}, version 1")
 
-    def _decode(self, content: bytes) -> Batch:
-        return to_batch(fit(read_image(io.BytesIO(content), "the upload"), self._classifier.input)[None])
+    def _decode(self, file: io.BytesIO) -> Batch:
+        return to_batch(fit(read_image(file, "the upload"), self._classifier.input)[None])
+
+    async def _run_file(self, content: bytes) -> Answer:
+        if self._decoding >= self._batcher.max_queue:
+            raise UnavailableError("the queue is full")
+        self._decoding += 1
+        try:
+            # If this is cancelled, closing the file frees its bytes, and stops a decoder that is still reading them.
+            with io.BytesIO(content) as file:
+                images = await asyncio.wrap_future(self._decoder.submit(self._decode, file))
+        finally:
+            self._decoding -= 1
+        return await self._run(images)
 
     async def _run(self, images: Batch) -> Answer:
         if len(images) > self._batcher.max_queue:

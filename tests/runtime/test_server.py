@@ -1,3 +1,4 @@
+import http.client
 import io
 import json
 import shutil
@@ -5,6 +6,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -84,6 +86,12 @@ def test_curl_gets_the_answer_that_predict_gives(server, classifier, sample, tmp
         "label": expected.label,
         "probabilities": expected.probabilities.tolist(),
     }
+
+
+@pytest.mark.parametrize("kind", ["HEIF", "AVIF"])
+def test_a_phones_photo_is_answered(server, classifier, sample, kind):
+    photo = saved(Image.fromarray(sample.test.items[2, ..., 0]).resize((84, 84)), kind, quality=95)
+    assert json.loads(server.ask("/predict", photo)[1])["index"] == classifier.predict(sample.test.items[2])[0].index
 
 
 def test_a_checkerboard_is_one_tensor_to_training_data_the_api_the_command_and_the_server(untrained, cli, tmp_path):
@@ -204,6 +212,52 @@ def test_clients_share_batches_get_their_own_answers_and_are_turned_away_when_th
     assert ("edgeproof_requests_total", "500") not in counts
 
 
+HELD = """
+import os, time
+from edgeproof.runtime.classifier import Classifier
+from edgeproof.runtime.server import routes
+def held(call):
+    def wrapper(*arguments):
+        with open(os.environ["CALLS"], "a") as calls:
+            calls.write("x")
+        while os.path.exists(os.environ["HOLD"]):
+            time.sleep(0.01)
+        return call(*arguments)
+    return wrapper
+"""
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("stage", ["routes.read_image", "Classifier.run"])
+def test_work_whose_client_has_hung_up_is_dropped(bundles, tmp_path, stage):
+    calls, hold, decoding = tmp_path / "calls", tmp_path / "hold", stage == "routes.read_image"
+    hold.touch()
+    options, setup = ("--max-batch", 1, "--max-queue", 4), f"{HELD}{stage} = held({stage})"
+    with running(bundles["dcc-ecnn"], *options, setup=setup, CALLS=str(calls), HOLD=str(hold)) as found:
+        path, body = ("/predict", saved(Image.new("L", (28, 28)), "PNG")) if decoding else (found.infer, request(ONE))
+        with ExitStack() as clients:
+            for _ in range(6):
+                client = clients.enter_context(closing(http.client.HTTPConnection("127.0.0.1", found.port)))
+                client.request("POST", path, body)
+                eventually(calls.exists)
+            accepted = 4 if decoding else 5
+            eventually(lambda: metrics(found).get(("edgeproof_requests_total", "503")) == 6 - accepted)
+        try:
+            eventually(lambda: metrics(found).get(("edgeproof_requests_total", "499")) == accepted)
+            assert metrics(found)["edgeproof_queued_images",] == 0
+        finally:
+            hold.unlink()
+        assert (found.ask(path, body)[0], calls.read_text()) == (200, "xx")
+        found.process.terminate()
+        assert found.process.stderr.read() == ""
+
+
 def test_a_stop_answers_what_was_accepted_and_exits_0(bundles):
     with running(bundles["dcc-ecnn"], "--max-batch", 1, setup=SLOW) as slow, ThreadPoolExecutor(3) as clients:
         answers = [clients.submit(slow.logits, ONE) for _ in range(3)]
@@ -225,6 +279,7 @@ def test_a_failing_engine_is_not_ready_until_it_works_again(bundles, tmp_path):
 
 def test_a_connection_that_never_finishes_its_headers_is_closed_and_a_slow_answer_is_not(bundles):
     setup = SLOW + "from edgeproof.runtime.server import connection; connection.IDLE_SECONDS = 0.15"
+    setup += "; from edgeproof.runtime.server import gate; gate.UPLOAD_SECONDS = 0.3"
     with running(bundles["apode"], setup=setup) as found:
         with socket.create_connection(("127.0.0.1", found.port), timeout=10) as silent:
             silent.sendall(b"GET /v2 HT")

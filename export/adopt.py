@@ -23,8 +23,11 @@ def adopt(file: OnnxFile, interface: Interface, classes: int, *, batch: int | No
     with reading(file.path, "a model that can be upgraded and exported"):
         model = _simplified(file, interface)
     nodes = model.graph.node
-    if odd := sorted({n.op_type for n in nodes if n.domain not in ("", "ai.onnx") or n.op_type.startswith(_NOT_PLAIN)}):
-        raise InputError(f"{file.path} uses {', '.join(odd)}, and a bundle's graphs are plain, fixed ONNX")
+    foreign = {f"{node.domain}.{node.op_type}" for node in nodes if node.domain not in ("", "ai.onnx")}
+    if odd := sorted(foreign | {node.op_type for node in nodes if node.op_type.startswith(_NOT_PLAIN)}):
+        optimized = any(name.startswith("com.microsoft") for name in foreign)
+        hint = ": if ONNX Runtime optimized this file, give its original" * optimized
+        raise InputError(f"{file.path} uses {', '.join(odd)}, and a bundle's graphs are plain, fixed ONNX{hint}")
 
     graph = Graph(interface.shape, classes, batch=batch, opset=max(OPSET, file.opset))
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}

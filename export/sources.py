@@ -160,6 +160,8 @@ class FileSource(Source):
         if interface.dtype == np.float64:
             raise InputError(f"{path} computes in float64: convert it to FP32 first")
         self._original = FileEngine(file, interface)
+        if self._original.fault:
+            raise InputError(self._original.fault)
         self.name, self.sha256, self.fingerprints = "onnx", sha256(file.content), Fingerprints()
         self.shape, self.classes = interface.shape, class_names(self._original.classes, classes, dataset)
         if dataset and set(dataset.classes) == set(self.classes):  # Otherwise its labels may mean nothing.

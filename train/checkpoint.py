@@ -12,6 +12,7 @@ from pydantic import Field
 from ..datasets import Fingerprints
 from ..runtime.atomic import check_writable
 from ..runtime.errors import InputError, reading
+from ..runtime.foreign import check_not_foreign
 from ..runtime.schema import DataUse, InputShape, Record
 from .models import Model, ModelConfig, build_model
 from .recipes import Recipe
@@ -59,6 +60,8 @@ def load_checkpoint(file: str | os.PathLike[str]) -> Checkpoint:
     file = Path(file)
     if not file.is_file():
         raise InputError(f"{file} is a folder, not a checkpoint" if file.is_dir() else f"{file}: no such file")
+    with reading(file, _KIND):
+        check_not_foreign(file)
     info, tensors = read_tensors(file, CheckpointInfo, _KIND)
     with reading(file, _KIND):
         fingerprints = Fingerprints(tensors.pop(_FINGERPRINTS).numpy().tobytes())

@@ -24,8 +24,14 @@ class FileEngine(Engine):
             self.classes = self._run_batch(np.resize(probes, (self.min_batch, *shape.chw)), None).shape[1]
         if self.classes < 2:
             raise InputError(f"{file.path} gives one number for each image, and must give a score for each class")
+        singly = np.concatenate([self.run(image[None]) for image in probes])
+        broken = int((~np.isfinite(singly)).any(axis=1).sum())
+        self.fault = (
+            f"{file.path} gives NaN or infinite scores for {broken} of {len(probes)} probe images" if broken else None
+        )
+        """Not raised, since an audit's answer to such a candidate is a FAIL."""
         dynamic = any(node.op_type.startswith("DynamicQuantize") for node in file.model.graph.node)
-        self.alone = dynamic or self._depends_on_batch(probes)
+        self.alone = dynamic or self._depends_on_batch(probes, singly)
         """Whether images are run one at a time, since an answer would otherwise depend on its batch mates."""
         if self.alone:
             self.max_batch = 1
@@ -39,9 +45,10 @@ class FileEngine(Engine):
         (scores,) = self._session.run([self._interface.output], {self._interface.input: values})
         return scores.reshape(len(images), -1).astype(np.float32)
 
-    def _depends_on_batch(self, probes: Batch) -> bool:
-        singly = np.concatenate([self.run(image[None]) for image in probes])
+    def _depends_on_batch(self, probes: Batch, singly: Logits) -> bool:
         try:
-            return logit_error(self.run(probes), singly) > 0.002
+            # A score that is NaN both alone and in a batch does not depend on the batch.
+            together, alone = (np.where(np.isfinite(scores), scores, 0) for scores in (self.run(probes), singly))
+            return logit_error(together, alone) > 0.002
         except Exception:  # It declares any batch size, and has one baked in.
             return True

@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, external_data_helper, inliner
 
 from ...runtime.errors import InputError, check_downloaded, reading
+from ...runtime.foreign import check_not_foreign
 from ...runtime.manifest import Precision
 from ..twin.nodes import opset_of
 
@@ -27,6 +28,7 @@ class OnnxFile:
     @classmethod
     def read(cls, path: Path) -> "OnnxFile":
         with reading(path, "an ONNX model"):
+            check_not_foreign(path)
             _check_size(path, path.stat().st_size)
             content = path.read_bytes()
             check_downloaded(path, content)

@@ -33,7 +33,7 @@ class ClassList:
     may_be_missing: bool = False
 
     def missing(self, labels: NDArray[np.int64]) -> tuple[str, ...]:
-        return tuple(self.names[label] for label in np.setdiff1d(range(len(self.names)), labels))
+        return tuple(self.names[label] for label in sorted(set(range(len(self.names))) - set(labels.tolist())))
 
     def gap(self, labels: NDArray[np.int64], images: int) -> str | None:
         """A doubt, if more classes are missing than a fair sample of that many images would leave out by chance."""

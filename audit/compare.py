@@ -8,7 +8,7 @@ from ..runtime.words import points
 from .classes import ClassList
 from .doubts import about_the_attack, about_the_gain, about_the_question, unsettled_images
 from .subject import Subject
-from .tally import Tally, Values, drop_between
+from .tally import WITHIN_REACH, Tally, Values, drop_between
 
 _CLASSES_NAMED = 3
 
@@ -79,6 +79,8 @@ def judge(
         wide = [f"{check} {points(drop.mean)}" for check, drop in drops.items() if drop.upper > terms.max_drop]
         reason = f"{len(candidate['clean']):,} images cannot show that it lost at most {limit} points"
         reasons = [f"{reason} (measured: {', '.join(wide)})"] if wide else []
+        if wide and WITHIN_REACH in candidate and (count := candidate[WITHIN_REACH].sum()):
+            reasons[0] += f", with {count:,} counted as lost as the attack on its rounding was still closing in"
     if verdict == "pass" and "adversarial" in drops:
         # Too few to count as a sign, these could still hide a drop: a PASS must hold with all of them lost.
         unsure = unsettled_images(candidate) & ~unsettled_images(reference)

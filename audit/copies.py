@@ -9,7 +9,7 @@ from ..runtime.images import Pixels
 
 _SMALLEST_SIDE = 16
 """Smaller images have too few pixels to tell a copy from a neighbour."""
-_TOLERANCE = 0.3
+_TOLERANCE = 0.35
 """Of a thumbnail's contrast. JPEG at quality 20 mostly stays within it, and about 1 in 2,000 MNIST digits does."""
 
 

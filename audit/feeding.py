@@ -30,7 +30,10 @@ def check_feeding(
 
     def answers_to(images: Pixels) -> _Labels:
         batches = (to_batch(images[start : start + 32]) for start in range(0, len(images), 32))
-        return np.concatenate([engine.run(batch).argmax(axis=1) for batch in batches])
+        logits = np.concatenate([engine.run(batch) for batch in batches])
+        if (broken := (~np.isfinite(logits)).any(axis=1)).mean() > 0.5:
+            raise InputError(f"{name} gives NaN or infinite scores for {broken.sum()} of {len(images)} images")
+        return logits.argmax(axis=1)
 
     answers = answers_to(pixels)
     right = answers == labels

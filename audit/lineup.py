@@ -73,13 +73,14 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         subjects.append(_with_twin(subject, partial(Twin, graph, name, batch=manifest.batch)))
         if name not in deployed:
             subject.doubts.append(f"it is made for {variant.target}, and was only simulated on this backend")
-    not_audited = tuple(
-        NotAudited(name=name, reason="it was not asked for" if name in deployed else f"it needs {variant.target}")
+    left_out = {
+        name: "it was not asked for" if name in deployed else f"it needs {variant.target}"
         for name, variant in manifest.variants.items()
         if name not in engines
-    )
+    } | dict.fromkeys(manifest.unknown_variants, "it needs a newer edgeproof")
+    not_audited = tuple(NotAudited(name=name, reason=reason) for name, reason in left_out.items())
     if in_vain := bool(not_audited and not variants and len(set(originals(subjects).values())) == 1):
-        others = first_few([variant.name for variant in not_audited])
+        others = first_few(list(left_out))
         for subject in subjects[1:]:
             subject.doubts.append(
                 f"it is the reference, byte for byte, and what differs from that ({others}) does not run here: "
@@ -113,6 +114,8 @@ def file_lineup(paths: Sequence[Path], given: Preprocessing, classes: Classes, d
         subject = Subject(name, file.precision, engine, None, None, sha256(file.content), len(file.content))
         subject.made_from_reference = True
         subjects.append(_with_twin(subject, partial(FileTwin, file, interface, alone=engine.alone)))
+        if engine.fault:
+            notes.append(f"{engine.fault}, and such an answer counts as wrong")
         if engine.alone:
             notes.append(f"{name} was judged one image at a time, since its answers depend on their batch mates")
         if (interface.shape, engine.classes) != (interfaces[0].shape, subjects[0].engine.classes):

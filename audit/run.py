@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from ..datasets import load_dataset
 from ..runtime import Bundle, InputError
+from ..runtime.atomic import exclusive
 from ..runtime.engines import CpuEngine, find_backend
 from ..runtime.progress import Progress, Remark, silent, unheard
 from ..runtime.verdict import Check, Effort, Norm, PixelGrid
@@ -97,14 +100,16 @@ def audit(
 
     published = None if cifar10_c is None else Path(cifar10_c)
     session = Session(lineup, dataset, options, cifar10_c=published, out=folder, progress=progress, remark=remark)
-    result = session.run()
-    if bundle:
-        result = result.model_copy(update={"warnings": keep_verdicts(bundle, result)})
-    if folder and session.journal:
-        try:
-            write_outputs(folder, result, session.journal, lineup.classes)
-        except OSError:  # The disk that could not keep a FAIL may have no room for the report that says so.
-            for warning in result.warnings:
-                remark(printable(f"Warning: {warning}."))
-            raise
+    waiting = partial(remark, printable(f"Another audit is writing to {folder}: waiting for it to end."))
+    with exclusive(folder, waiting) if folder else nullcontext():
+        result = session.run()
+        if bundle:
+            result = result.model_copy(update={"warnings": keep_verdicts(bundle, result)})
+        if folder and session.journal:
+            try:
+                write_outputs(folder, result, session.journal, lineup.classes)
+            except OSError:  # The disk that could not keep a FAIL may have no room to say so.
+                for warning in result.warnings:
+                    remark(printable(f"Warning: {warning}."))
+                raise
     return result

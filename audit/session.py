@@ -54,6 +54,7 @@ class Session:
         """Each image's scores, once it has run."""
         self._lineup, self._subjects, self._asked, self._progress = lineup, lineup.subjects, options, progress
         self._data, self._split, self._seen = dataset.name, dataset.audit_split(lineup.classes), lineup.seen
+        self._data_notes = dataset.notes
         self._published = CifarC(cifar10_c, CORRUPTIONS, dataset) if cifar10_c else None
         self._sizes = planned_sizes(len(self._split), options.samples)
         self._classes = ClassList(lineup.classes, np.unique(self._split.labels), options.allow_missing_classes)
@@ -115,7 +116,7 @@ class Session:
             candidates=tuple(candidates),
             fp32_latency_ms=latencies[same.get(baseline, baseline)] if baseline else None,
             not_audited=self._lineup.not_audited,
-            notes=(*self._lineup.notes, *self._notes(found)),
+            notes=(*self._data_notes, *self._lineup.notes, *self._notes(found)),
         )
         slower = (
             f"{row.name} is slower than fp32 here ({row.latency_ms:.2f} ms against {result.fp32_latency_ms:.2f} for "

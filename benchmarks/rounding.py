@@ -44,6 +44,7 @@ CASES = {
     "apode": Case("apode-mnist-robust.safetensors", "mnist", 0.1, 250),
     "resnet8": Case("resnet8-float.onnx", "cifar10", 1 / 255, 500),
     "mnist-cntk": Case("mnist-cntk.onnx", "mnist", 16 / 255, 1000),
+    "mnist-cntk-mild": Case("mnist-cntk.onnx", "mnist", 6 / 255, 1000),
 }
 
 

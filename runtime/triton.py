@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from .atomic import write_folder
+from .atomic import recover, write_folder
 from .bundle import Bundle
 from .errors import InputError
 from .manifest import Manifest, Variant
@@ -44,6 +44,7 @@ def write_triton(
         "1/model.onnx": opened.read_graph(variant),
     }
     folder = Path(out) / name
+    recover(folder)
     if folder.exists():
         held = {entry.relative_to(folder).as_posix() for entry in folder.rglob("*")}
         if not folder.is_dir() or held - {*files, "1"}:

@@ -70,7 +70,7 @@ def verify(
     if not all(((scores >= 0) & (scores <= 1)).all() for scores in reference.values()):
         raise InputError(f"{file} is damaged: its scores are not from 0 to 1")
 
-    replays, notes = [], []
+    replays, notes = [], list(opened.notes)
     for name in variants or [name for name in opened.deployed_by(kind) if name != REFERENCE]:
         engine = opened.open_engine(name, kind)
         scores = _replay(opened, name, engine, file, audited, progress)

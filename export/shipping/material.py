@@ -26,13 +26,15 @@ _STRESSED_PIXELS = 2**21
 class Material:
     """Every image that it hands out joins the source's fingerprints, which keeps it out of any audit."""
 
-    def __init__(self, source: Source, dataset: Dataset, audited: int) -> None:
+    def __init__(self, source: Source, dataset: Dataset, audited: int, *, sparing: bool) -> None:
+        """`sparing` says that every image it takes is one less for the audit."""
         shape, train = source.shape, dataset.relabelled(dataset.train, source.classes)
         if len(train) < 2 * MIN_IMAGES:
             raise InputError(
                 f"a search takes at least {2 * MIN_IMAGES} training images, and {dataset.name} has {len(train)}"
             )
-        shuffled, count = train[train.order(0)], min(CALIBRATION_IMAGES, max(MIN_IMAGES, len(train) // 4))
+        shuffled = train[train.order(0)]
+        count = min(CALIBRATION_IMAGES, max(MIN_IMAGES, len(train) // (8 if sparing else 4)))
         self._pixels, self._labels = (
             calibration_images(dataset, shape, count),
             torch.from_numpy(shuffled.labels[:count]),
@@ -40,7 +42,8 @@ class Material:
         self.clean, self.threat, self._shape = to_batch(self._pixels), Threat(0), shape
 
         wanted = max(_FEWEST_SCREENED, min(audited // 2, _SCREENED_CHUNKS * chunk_size(shape)))
-        end = count + min(wanted, (len(train) - count) * 2 // 3 if source.training else len(train))
+        most = (len(train) - count) * 2 // 3 if source.training else len(train) // (3 if sparing else 1)
+        end = count + min(wanted, most)
         calibrated = Fingerprints()
         calibrated.add(self._pixels)
         self._sampler = partial(Sampler, shuffled[count:end], shape, calibrated, 0)

@@ -93,17 +93,19 @@ def ship(
         raise InputError(f"{folder} holds another run's report: choose another --report, or replace it with --force")
     dataset = load_dataset(data, progress=progress)
     source = open_source(model, Preprocessing(mean, std, resize, crop, layout), classes, dataset, paths, path_seed)
+    labels = dataset.audit_split(source.classes).labels
     unsplit, dataset, simulated = dataset.test is None, source.split(dataset), backend.name != target
     source.only_for_tensorrt = target == "tensorrt"
     if source.only_for_tensorrt:
         check_for_tensorrt(model.name, to_onnx(source.graph(Plan())))
-    if not (audited := min(samples, len(test := dataset.audit_split(source.classes)))):
+    if not (audited := min(samples, len(dataset.audit_split(source.classes)))):
         raise InputError(f"{dataset.name} has too few images to hold any out for the audit")
-    if gap := ClassList(source.classes, test.labels, allow_missing_classes).gap(test.labels, audited):
+    if gap := ClassList(source.classes, labels, allow_missing_classes).gap(labels, min(samples, len(labels))):
         raise InputError(f"no variant could pass, since {gap}")
 
-    material = Material(source, dataset, audited)
-    if unsplit and source.training is None:  # Nothing is fine-tuned, so the audit gets the spare images too.
+    sparing = unsplit and source.training is None  # Nothing is fine-tuned, so the audit gets the spare images too.
+    material = Material(source, dataset, audited, sparing=sparing)
+    if sparing:
         audited = min(samples, audited + len(material.spare))
     graphs = [check_graph(source, plan, source.graph(plan), material.clean) for plan in ALWAYS]
     bench = Workbench(source, backend, material.clean, simulated=simulated)
@@ -114,7 +116,7 @@ def ship(
         screen, terms = Screen(reference, material.held_out, options, audited), options.terms
     except UnsupportedError as error:
         raise InputError(f"{error}; so it cannot be attacked, but --checks clean,corruption can ship it") from error
-    search, notes = Search(material, bench, screen, progress), list(source.notes)
+    search, notes = Search(material, bench, screen, progress), [*(dataset.notes if simulated else ()), *source.notes]
     if not simulated and usual is not backend:
         notes.append(f"this machine's default backend is {usual.name}: serve the bundle with --backend {target}")
     robust, audit_eps = screen.reference.get("adversarial", 1), eps or _eps_to_audit(options, source)

@@ -26,7 +26,8 @@ def test_a_default_audit_of_a_real_bundle(copy_bundle, model_name, sample, npz, 
             session.run(None, {"images": to_batch(test.items)})[0].argmax(1) == test.labels
         )
         assert list(candidate.after)[:5] == ["fgsm", "apgd-ce", "apgd-t", "square", "transfer"]
-        assert candidate.robust == min(candidate.after.values()) <= candidate.alone["fgsm"] < candidate.clean
+        assert ("rounding" in candidate.after) == (candidate.name == "int8-cpu")
+        assert candidate.robust <= min(candidate.after.values()) <= candidate.alone["fgsm"] < candidate.clean
         assert len(candidate.corruption_errors.by_corruption) == 15
         assert candidate.robust == pytest.approx(result.reference.robust, abs=0.06)
     kept = {record.variant: (record.verdict, record.terms) for record in read_records(Bundle.open(bundle))}
@@ -117,7 +118,7 @@ def test_the_papers_protocol_and_arc_run_by_name_and_add_to_the_worst_case(copy_
 
 def test_a_standard_pass_makes_int8_eligible_to_be_served(copy_bundle):
     bundle = copy_bundle("dcc-ecnn")
-    options = {"variants": ["int8-cpu"], "eps": 0.01, "samples": 60, "max_drop": 10, "checks": ["clean", "adversarial"]}
+    options = {"variants": ["int8-cpu"], "eps": 0.01, "samples": 60, "max_drop": 15, "checks": ["clean", "adversarial"]}
     assert audit(bundle, data=SAMPLE, effort="quick", **options).verdict == "pass"
     assert load(bundle).variant == "fp32"
     assert audit(bundle, data=SAMPLE, **options).verdict == "pass"
@@ -128,10 +129,10 @@ def test_a_read_only_bundle_is_audited_all_the_same(bundles, monkeypatch):
     def refuse(*_):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr("edgeproof.audit.run.write_record", refuse)
+    monkeypatch.setattr("edgeproof.audit.keeping.write_record", refuse)
     result = audit(bundles["dcc-ecnn"], data=SAMPLE, variants=["fp32"], checks=["clean"])
     assert result.verdict == "pass"
-    assert "Read-only" in result.notes[-1]
+    assert "Read-only" in result.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,24 @@
 """The whole decision procedure, simulated with the true drop exactly at the limit.
 
-`EDGEPROOF_TRIALS=2000 pytest -s tests/audit/test_false_pass.py` prints the rates from a longer run.
+`EDGEPROOF_TRIALS=2000 pytest -s tests/audit/test_false_pass.py` prints the rates for every population and size.
 """
 
 import os
-from types import SimpleNamespace
+from itertools import product
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from edgeproof.audit import compare as comparing
+from edgeproof.audit.classes import ClassList
 from edgeproof.audit.compare import compare
 from edgeproof.audit.options import check_options
 from edgeproof.audit.sampling import planned_sizes
 from edgeproof.audit.subject import SCORING_PATHS, Subject
 
-TRIALS = int(os.environ.get("EDGEPROOF_TRIALS", 60))
+TRIALS = int(os.environ.get("EDGEPROOF_TRIALS", 1500))
+MOST_PASSES = stats.binom.ppf(0.99, TRIALS, 0.05)
 
 # Kinds of image: their share, and the chance that the reference and the candidate are right on one.
 POPULATIONS = {
@@ -23,12 +26,16 @@ POPULATIONS = {
     "losses and gains": [(0.7, 1, 1), (0.24, 0, 0), (0.04, 1, 0), (0.02, 0, 1)],
     "random reference": [(0.7, 1, 1), (0.2, 0, 0), (0.06, 0.6, 0), (0.04, 0.6, 1)],
 }
+CASES = [("losses only", 200), ("losses only", None), ("losses and gains", 1000), ("random reference", 200)]
+if "EDGEPROOF_TRIALS" in os.environ:
+    CASES = list(product(POPULATIONS, [50, 200, 1000, 10_000, None]))
 
 
-def pass_rate(population, samples, max_drop):
+def pass_rate(population, samples, max_drop, trials=TRIALS):
     shares, *chances = np.array(population).T
-    terms, rng = check_options(eps=0.1, max_drop=max_drop).terms, np.random.default_rng(0)
-    subjects = [Subject(name, "fp32", SimpleNamespace(classes=10), None) for name in ("reference", "candidate")]
+    terms = check_options(eps=0.1, max_drop=max_drop, checks=["clean", "adversarial"]).terms
+    rng = np.random.default_rng(0)
+    subjects = [Subject(name, "fp32", None, None) for name in ("reference", "candidate")]
 
     def audit():
         taken = 0
@@ -38,22 +45,29 @@ def pass_rate(population, samples, max_drop):
             kinds, taken = rng.choice(len(shares), size - taken, p=shares), size
             scores = [rng.binomial(SCORING_PATHS, chance[kinds]) / SCORING_PATHS for chance in chances]
             # The other checks lose nothing, which is the case most likely to pass.
-            yield [dict.fromkeys(terms.checks, np.ones(len(kinds))) | {"adversarial": own} for own in scores]
+            others = {"label": np.arange(len(kinds)) % 2, "clean": np.ones(len(kinds))}
+            yield [others | {"adversarial": own} for own in scores]
 
-        return compare(subjects, grow, terms, planned_sizes(10_000, samples)).judgements[subjects[1]].verdict
+        found = compare(subjects, grow, terms, planned_sizes(10_000, samples), ClassList("ab", np.arange(2)))
+        return found.judgements[subjects[1]].verdict
 
-    return np.mean([audit() == "pass" for _ in range(TRIALS)])
+    return np.mean([audit() == "pass" for _ in range(trials)])
 
 
-@pytest.mark.parametrize("samples", [50, 200, 1000, 10_000, None])
-@pytest.mark.parametrize("population", POPULATIONS)
+@pytest.mark.parametrize(("population", "samples"), CASES)
 def test_a_drop_at_the_limit_passes_at_most_5_percent_of_the_time(population, samples):
     shares, reference, candidate = np.array(POPULATIONS[population]).T
     assert shares @ (reference - candidate) == pytest.approx(0.02)
     rate = pass_rate(POPULATIONS[population], samples, 2)
     print(f"\n{population}, {samples or 'a growing sample of'} images: {rate:.2%} of {TRIALS} audits passed")
-    assert rate * TRIALS <= stats.binom.ppf(0.99, TRIALS, 0.05)
+    assert rate * TRIALS <= MOST_PASSES
+
+
+def test_the_simulation_would_catch_a_rate_of_8_percent(monkeypatch):
+    assert stats.binom.sf(MOST_PASSES, TRIALS, 0.08) > 0.98
+    monkeypatch.setattr(comparing, "ALPHA", 0.1)  # This many images then pass with one lost, as 8.9% of samples do.
+    assert MOST_PASSES < TRIALS * pass_rate(POPULATIONS["losses only"], 200, 2) < 0.11 * TRIALS
 
 
 def test_a_drop_well_within_the_limit_does_pass():
-    assert pass_rate(POPULATIONS["losses only"], None, 4) > 0.95
+    assert pass_rate(POPULATIONS["losses only"], None, 4, trials=60) > 0.95

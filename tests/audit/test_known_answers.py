@@ -4,6 +4,7 @@ import torch
 from toys import FAINT, SHAPE, STRONG, Tampered, make_data, reader, run, subject
 
 from edgeproof.audit import Twin, efforts, sampling, whitebox
+from edgeproof.audit.classes import ClassList
 from edgeproof.audit.compare import judge
 from edgeproof.audit.doubts import about_the_attack
 from edgeproof.audit.efforts import Plan, Round
@@ -156,12 +157,14 @@ def test_a_copy_of_a_doubted_candidate_shares_its_doubts():
 
 def test_a_few_images_on_which_the_attack_faltered_count_against_a_pass():
     reference, candidate, ones = Tally(), Tally(), np.ones(500)
-    reference.add({"clean": ones, "adversarial": ones})
-    candidate.add({"clean": ones, "adversarial": ones, "sign/twin only": 1.0 * (np.arange(500) < 8)})
+    scores = {"label": np.arange(500) % 2, "clean": ones, "adversarial": ones}
+    reference.add(scores)
+    candidate.add(scores | {"sign/twin only": 1.0 * (np.arange(500) < 8)})
     terms = check_options(eps=0.1, checks=["adversarial"]).terms
+    classes = ClassList("ab", np.arange(2))
     assert not list(about_the_attack("model", candidate))
-    assert "faltered on 8 images" in judge(reference, candidate, terms, 0.05, []).reasons[0]
-    assert judge(candidate, candidate, terms, 0.05, []).verdict == "pass"
+    assert "faltered on 8 images" in judge(reference, candidate, terms, 0.05, [], classes).reasons[0]
+    assert judge(candidate, candidate, terms, 0.05, [], classes).verdict == "pass"
 
 
 def test_broken_images_get_no_more_compute():

@@ -1,14 +1,19 @@
 import json
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import sawtooth
 import torch
+import toys
 from PIL import Image
 
 from edgeproof.audit.files import Preprocessing
+from edgeproof.audit.options import check_options
+from edgeproof.audit.sampling import Sampler
 from edgeproof.datasets import SAMPLE, Fingerprints
 from edgeproof.export import ship
 from edgeproof.export.int8 import CpuQuantizer
@@ -21,7 +26,7 @@ from edgeproof.export.shipping.workbench import Speed, Workbench
 from edgeproof.export.sources import open_source
 from edgeproof.export.variants import Plan
 from edgeproof.perturb import Threat
-from edgeproof.runtime import Bundle, InputError, load
+from edgeproof.runtime import Bundle, InputError, InputShape, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.manifest import Tuning
@@ -55,7 +60,7 @@ def screen_by(monkeypatch, keeps):
 
     def rigged(self, subject):
         found = real(self, subject)
-        return Screening(found.accuracies, found.drops, keeps(subject.name))
+        return replace(found, kept=keeps(subject.name))
 
     monkeypatch.setattr(Screen, "__call__", rigged)
 
@@ -81,7 +86,7 @@ def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path
     def ruined(source, plan, *_):
         model = finetune.on_grid(source.model, plan.steps)
         model.head[-1].weight.data = model.head[-1].weight.data.roll(1, 0)
-        monkeypatch.setattr(Screen, "__call__", lambda self, subject: Screening({}, {}, True))
+        monkeypatch.setattr(Screen, "__call__", lambda self, subject: Screening(0, {}, {}, True))
         return source.with_model(model)
 
     screen_by(monkeypatch, lambda name: False)
@@ -90,7 +95,8 @@ def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE)
     assert (result.search.winner.tuning.fine_tuned, result.turned_down.verdict) == (True, "fail")
     assert (result.variant, result.verdict, load("bundle").variant) == ("fp32", "pass", "fp32")
-    assert "nothing faster than fp32 passed" in result.notes
+    assert any("the audit turned it down" in note for note in result.notes)
+    assert (result.audit.terms.unattacked, result.audit.reference.robust) == ("identical", None)
     assert (result.report / "turned-down/report.html").exists()
 
 
@@ -111,7 +117,7 @@ def test_it_goes_on_to_float_layers_and_fine_tuning_before_it_settles_for_fp32(c
     assert any(tuning.float_blocks for tuning in tunings)
     assert any(tuning.fine_tuned for tuning in tunings)
     assert (result.variant, result.turned_down) == ("fp32", None)
-    assert "nothing faster than fp32 passed" in result.notes
+    assert any("the search rejected every faster variant" in note for note in result.notes)
     assert list(Bundle.open("bundle").manifest.variants) == ["reference", "fp32"]
 
 
@@ -122,7 +128,41 @@ def test_int8_that_is_slower_is_named_and_not_shipped(checkpoints, monkeypatch):
     monkeypatch.setattr(Workbench, "speed", speed)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"samples": 40}, effort="quick")
     assert result.variant == "fp32"
-    assert "slower than fp32 here for one image, or no faster: int8-cpu" in result.notes
+    assert result.notes == ("slower than fp32 here for one image, or no faster: int8-cpu",)
+
+
+def test_the_screen_rejects_a_file_that_only_an_attack_on_its_rounding_breaks():
+    chunks = list(
+        Sampler(sawtooth.images(300), InputShape(channels=1, height=12, width=12), Fingerprints(), 0).chunks(100)
+    )
+    reference, bad, good = (
+        toys.subject(sawtooth.sawtooth(*given)) for given in [(), ["quantized"], ["quantized", 0.03]]
+    )
+    reference.sha256 = "reference"
+    screen = Screen(reference, chunks, check_options(eps=0.05, checks=["clean", "adversarial"]), 2000)
+    rejected, kept = screen(bad), screen(good)
+    assert (rejected.kept, rejected.images, rejected.accuracies) == (False, 100, {"clean": 1, "adversarial": 0})
+    assert (kept.kept, kept.images, kept.accuracies) == (True, 300, {"clean": 1, "adversarial": 1})
+
+
+def test_a_model_with_no_robustness_ships_in_int8_on_the_other_checks(cli, test_data):
+    model, data = test_data.parent / "models/resnet8-float.onnx", test_data / "cifar10"
+    options = "--std", "1/255", "--data", data, "--samples", 400, "--max-drop", 6
+    code, out, _ = cli("ship", model, "--out", "bundle", *options)
+    assert (code, load("bundle").variant) == (0, "int8-cpu")
+    assert all("no adversarial robustness to lose" in " ".join(text.split()) for text in (out, load("bundle").reason))
+
+
+def test_it_takes_the_checks_that_the_user_chose(cli, checkpoints):
+    options = "--data", SAMPLE, "--samples", 100, "--max-drop", 10, "--checks", "clean"
+    code, out, _ = cli("ship", checkpoints["dcc-ecnn"], "--out", "bundle", *options)
+    assert (code, load("bundle").variant, "covers clean images, but not" in out) == (0, "int8-cpu", True)
+
+
+def test_an_eps_that_leaves_nothing_is_inconclusive_and_says_that_nothing_was_tried(checkpoints):
+    result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"eps": 0.4}, effort="quick")
+    assert (result.variant, result.verdict, len(result.search.attempts)) == ("fp32", "inconclusive", 1)
+    assert [note.partition(":")[0] for note in result.notes] == ["there was no search"]
 
 
 def test_without_a_gpu_tensorrt_is_only_simulated(cli, checkpoints, monkeypatch):
@@ -141,7 +181,7 @@ def test_an_onnx_file_is_audited_on_images_that_the_search_never_saw(bundles, np
     data = npz(sample.test.items[:400], sample.test.labels[:400])
     result = ship(bundles["dcc-ecnn"] / "fp32.onnx", out="bundle", **LOOSE | {"data": data}, effort="quick")
     seen = Fingerprints(Bundle.open("bundle").read_fingerprints())
-    assert len(seen) == 32 + result.search.images
+    assert len(seen) == 32 + result.search.images < 200
     assert not seen.contains(np.load(result.report / "evidence.npz")["images"]).any()
     assert not any(row.tuning.fine_tuned for row in result.search.attempts)
 
@@ -152,6 +192,10 @@ def test_bad_input_is_refused_before_anything_is_written(checkpoints, npz, sampl
         ({"data": few}, "at least 32 training images"),
         ({"data": npz(sample.train.items[:20], name="two.npz")}, "too few images"),
         ({"report": "bundle/report"}, "inside the bundle"),
+        (
+            {"data": npz(*(x[sample.test.labels < 8] for x in vars(sample.test).values()), name="8.npz")},
+            "no image of 2",
+        ),
         ({"eps": 8}, "8/255"),
         ({"target": "gpu"}, "no target"),
     ]:

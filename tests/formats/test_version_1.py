@@ -13,7 +13,7 @@ from edgeproof.export import export
 from edgeproof.runtime import Bundle, load
 from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.probes import probe_images
-from edgeproof.runtime.records import read_records
+from edgeproof.runtime.records import choose_variant, read_records
 from edgeproof.runtime.verify import verify
 from edgeproof.train import load_checkpoint
 
@@ -46,6 +46,17 @@ def test_the_bundle_opens_with_every_field_variant_and_verdict(sample):
         assert (answers == sample.test.labels[:200]).mean() > 0.5
     assert sorted(record.variant for record in read_records(bundle)) == ["fp32", "int8-cpu"]
     assert Fingerprints(bundle.read_fingerprints()).contains(sample.train.items[:100]).all()
+
+
+def test_an_int8_pass_is_shown_with_the_upgrade_step_and_no_longer_makes_the_default(tmp_path):
+    bundle = Bundle.open(shutil.copytree(V1 / "bundle", tmp_path / "bundle"))
+    (file,) = bundle.folder.glob("audits/int8-cpu-*.json")
+    written = json.loads(file.read_text())
+    written["terms"]["effort"], written["verdict"], written["fp32_latency_ms"] = "standard", "pass", None
+    file.write_text(json.dumps(written))
+    choice = choose_variant(bundle, read_records(bundle)[0].engine)
+    assert choice.variant == "fp32"
+    assert "int8-cpu passed the audit of an earlier edgeproof" in choice.reason
 
 
 def test_the_evidence_replays_to_its_recorded_figures(tmp_path):

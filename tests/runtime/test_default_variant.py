@@ -4,7 +4,7 @@ import pytest
 
 from edgeproof.runtime import Bundle, InputError, load
 from edgeproof.runtime.engines import CpuEngine
-from edgeproof.runtime.records import AuditRecord, write_record
+from edgeproof.runtime.records import METHOD, AuditRecord, write_record
 from edgeproof.runtime.verdict import Drop, Terms
 
 TERMS = Terms(eps=0.1, norm="linf", pixels="float", effort="standard", checks=("clean", "adversarial"), max_drop=0.02)
@@ -20,36 +20,44 @@ def failure(check, **changes):
 
 
 @pytest.mark.parametrize(
-    ("records", "served"),
+    ("records", "served", "reason"),
     [
-        ([], "fp32"),
-        ([{}], "int8-cpu"),
-        ([{}, {"variant": "fp32", "latency_ms": 0.5}], "fp32"),
-        ([{}, {"variant": "fp32", "latency_ms": 2}], "int8-cpu"),
-        ([{"fp32_latency_ms": 0.5}], "fp32"),
-        ([{"fp32_latency_ms": 2}], "int8-cpu"),
-        ([{"fp32_latency_ms": 0.5}, {"variant": "fp32", "verdict": "fail"}], "int8-cpu"),
-        ([{"verdict": "inconclusive"}], "fp32"),
-        ([terms(effort="quick")], "fp32"),
-        ([terms(checks=("clean", "corruption"))], "fp32"),
-        ([{"verdict": "fail"}, {}], "fp32"),
-        ([{"verdict": "fail", **terms(eps=0.3)}, {}], "int8-cpu"),
-        ([failure("adversarial", effort="full"), {}], "fp32"),
-        ([failure("adversarial", eps=0.05), {}], "fp32"),
-        ([failure("adversarial", eps=0.3), {}], "int8-cpu"),
-        ([failure("clean", eps=0.3), {}], "fp32"),
-        ([{"sha256": "0" * 64}], "fp32"),
-        ([{"engine": HERE.model_copy(update={"processor": "another"})}], "fp32"),
-        ([{"engine": HERE.model_copy(update={"version": "0.1"})}], "fp32"),
-        ([{"variant": "fp32", "verdict": "fail", **terms(effort="quick")}], "reference"),
+        ([], "fp32", "no faster variant has been audited"),
+        ([{}], "int8-cpu", "covers clean images and attacks at L-infinity eps 25.5/255 (0.1), but not corrupted"),
+        ([{}, {"variant": "fp32", "latency_ms": 0.5}], "fp32", "the fastest to pass"),
+        ([{}, {"variant": "fp32", "latency_ms": 2}], "int8-cpu", "the fastest to pass"),
+        ([{"fp32_latency_ms": 0.5}], "fp32", "slower here"),
+        ([{"fp32_latency_ms": 2}], "int8-cpu", "the fastest to pass"),
+        ([{"fp32_latency_ms": 0.5}, {"variant": "fp32", "verdict": "fail"}], "int8-cpu", "the fastest to pass"),
+        ([{"verdict": "inconclusive"}], "fp32", "was inconclusive"),
+        ([terms(effort="quick")], "fp32", "only a quick audit"),
+        ([terms(checks=("clean", "corruption"), eps=None)], "int8-cpu", "but not attacks"),
+        ([terms(checks=("clean",), eps=None), {"latency_ms": 1.1}], "int8-cpu", "and attacks at"),
+        ([{"missing_classes": ("Bag",)}], "int8-cpu", "lacked (Bag)"),
+        ([{"verdict": "fail"}, {}], "fp32", "a FAIL stands"),
+        ([failure("adversarial", effort="full"), {}], "fp32", "a FAIL stands"),
+        ([failure("adversarial", eps=0.3), {}], "fp32", "a FAIL stands"),
+        ([failure("adversarial"), terms(norm="l2")], "fp32", "a FAIL stands"),
+        ([failure("clean", max_drop=0.01), {}], "fp32", "a FAIL stands"),
+        ([failure("clean") | {"engine": HERE.model_copy(update={"version": "0.1"})}, {}], "fp32", "a FAIL stands"),
+        ([failure("clean") | {"sha256": "0" * 64}, {}], "int8-cpu", "the fastest to pass"),
+        ([{"sha256": "0" * 64}], "fp32", "no faster variant has been audited"),
+        ([{"engine": HERE.model_copy(update={"processor": "another"})}], "fp32", "passed on another engine"),
+        ([{"engine": HERE.model_copy(update={"version": "0.1"})}], "fp32", "passed on another engine"),
+        ([{"variant": "fp32", "verdict": "fail", **terms(effort="quick")}], "reference", "fp32 failed an audit"),
+        ([{"method": 1}], "fp32", "did not attack its rounding: run `edgeproof audit`"),
+        ([{"method": 1}, {"method": 1, "variant": "fp32", "latency_ms": 2}], "fp32", "did not attack its rounding"),
+        ([{"method": 1, "variant": "fp32"}], "fp32", "the fastest to pass"),
+        ([{"method": 1}, {}], "int8-cpu", "the fastest to pass"),
     ],
 )
-def test_audits_choose_the_variant(copy_bundle, records, served):
+def test_audits_choose_the_variant(copy_bundle, records, served, reason):
     bundle = Bundle.open(copy_bundle("apode"))
     for changes in records:
         name = changes.get("variant", "int8-cpu")
         passing = {
             "created": datetime(2026, 1, 1),
+            "method": METHOD,
             "variant": name,
             "sha256": bundle.variant(name).sha256,
             "reference_sha256": bundle.variant("reference").sha256,
@@ -62,7 +70,9 @@ def test_audits_choose_the_variant(copy_bundle, records, served):
             "latency_ms": 1,
         }
         write_record(bundle, AuditRecord(**passing | changes))
-    assert load(bundle.folder).variant == served
+    classifier = load(bundle.folder)
+    assert classifier.variant == served
+    assert reason in classifier.reason
 
 
 def test_a_damaged_record_is_not_skipped(copy_bundle):

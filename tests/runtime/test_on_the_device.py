@@ -12,6 +12,7 @@ from servers import running
 from edgeproof.audit import audit
 from edgeproof.audit.remote import RemoteEngine
 from edgeproof.datasets import SAMPLE
+from edgeproof.export import export
 from edgeproof.runtime import Bundle, EdgeproofError, InputError, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import read_records
@@ -45,7 +46,7 @@ def test_a_replay_needs_no_torch_repeats_the_audits_figures_and_never_says_pass(
     )
     assert (text.splitlines()[-1], "pass" in text.lower()) == ("Result: consistent", False)
     found = [(row["name"], row["clean"], row["replayed"]) for row in json.loads(document)["variants"]]
-    assert found == [(candidate.name, candidate.clean, candidate.robust) for candidate in result.candidates]
+    assert found == [(c.name, c.clean, pytest.approx(c.robust + c.within_reach / 80)) for c in result.candidates]
     assert not read_records(Bundle.open(bundle))
 
 
@@ -59,6 +60,17 @@ def test_an_engine_that_answers_worse_fails_the_replay_and_the_bundle_remembers(
     assert [(r.variant, r.verdict, r.terms) for r in read_records(Bundle.open(bundle))] == [
         ("int8-cpu", "fail", audited[0].terms)
     ]
+
+
+def test_a_variant_with_random_paths_that_fails_the_replay_is_recorded_too(checkpoints, tmp_path, monkeypatch):
+    bundle = export(checkpoints["apode"], out=tmp_path / "bundle", paths="random", precisions=["fp32"]).bundle
+    audit(bundle, data=SAMPLE, checks=["clean"], samples=60, out=tmp_path)
+    run = CpuEngine.run
+    monkeypatch.setattr(
+        CpuEngine, "run", lambda self, x, path=None: run(self, x, path) + (len(x) != 4) * 50 * np.eye(10)[6]
+    )
+    assert verify(bundle, evidence=tmp_path / "evidence.npz").verdict == "fail"
+    assert load(bundle).variant == "reference"
 
 
 @pytest.mark.parametrize(
@@ -99,7 +111,7 @@ def test_an_audit_by_url_gives_a_verdict_for_that_engine_only(bundles, copy_bund
         "a device",
         CpuEngine.identity(),
     )
-    assert load(here).variant == "fp32"
+    assert ("rounding" in result.candidates[0].after, load(here).variant) == (True, "fp32")
     monkeypatch.delenv("EDGEPROOF_API_KEY")
     shutil.copytree(here / "audits", device / "audits")
     with running(device, setup=ANOTHER_PROCESSOR) as server:

@@ -56,7 +56,7 @@ def halving_eps(reference: Subject, trial: Chunk, threat: Threat, batch: int, *,
 
     known, half = _LEVELS[threat.norm], accuracy(0) / 2
     least = max(least, smallest_eps(threat, trial.pixels[0].size))
-    levels = [eps for eps in known if eps >= 0.99 * least] or [least]
+    levels = [least, *(eps for eps in known if eps > 1.01 * least)]
     below = bisect_left(levels, True, key=lambda eps: accuracy(eps) <= half)
     return min(levels[max(0, below - 1) : below + 1], key=lambda eps: abs(accuracy(eps) - half))
 

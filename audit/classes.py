@@ -1,7 +1,8 @@
 """What an average over images would hide: a class that collapses, or one that the sample lacks."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,8 @@ CLASS_CHECKS: tuple[Check, ...] = ("clean", "adversarial")
 _GROSS = 0.2
 """One class may lose this much more than the limit."""
 _ALARMING = 0.5
+_NOTABLE, _THINNED = 0.01, 0.25
+"""Copies that are over the first share of the images must not cut their class's share to under the second of it."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,11 @@ class ClassList:
     """The model's."""
     in_data: NDArray[np.int64]
     """The labels that the data has."""
+    most_images: int
+    """The largest that the sample may become."""
     may_be_missing: bool = False
+    copies: Counter[int] = field(default_factory=Counter)
+    """By label, how many images have been left out of the sample as copies."""
 
     def missing(self, labels: NDArray[np.int64]) -> tuple[str, ...]:
         return tuple(self.names[label] for label in sorted(set(range(len(self.names))) - set(labels.tolist())))
@@ -45,6 +52,26 @@ class ClassList:
             f"the sample has no image of {len(missing):,} of the model's classes ({first_few(missing, 10)}): "
             f"add some, or accept that with --allow-missing-classes"
         )
+
+    @property
+    def gap_in_data(self) -> str | None:
+        return self.gap(self.in_data, self.most_images)
+
+    def doubts(self, labels: NDArray[np.int64]) -> Iterator[str]:
+        """Ways in which no sample of this data can stand for all of the classes."""
+        if self.gap_in_data:
+            yield self.gap_in_data
+        kept, drawn = Counter(labels.tolist()), len(labels) + self.copies.total()
+        thinned = [
+            self.names[label]
+            for label, copies in self.copies.items()
+            if copies > _NOTABLE * drawn and kept[label] / len(labels) < _THINNED * (kept[label] + copies) / drawn
+        ]
+        if thinned:
+            yield (
+                f"most images of the class {first_few(thinned)} are near copies of each other and count once, so the "
+                f"sample no longer stands for the data: give it more varied images"
+            )
 
     def losses(self, reference: Tally, candidate: Tally, terms: Terms, alpha: float) -> Iterator[ClassLoss]:
         """Gross ones, the largest first. The classes and the checks share `alpha`."""
@@ -64,3 +91,12 @@ class ClassList:
                     yield ClassLoss(fall, True)
                 elif drop.mean >= _ALARMING and stats.binom.sf(drop.mean * count - 0.5, count, terms.max_drop) < alpha:
                     yield ClassLoss(f"{fall}, and it would take more of them to settle that", False)
+
+
+def wiped_out(reference: Tally, candidate: Tally, terms: Terms) -> bool:
+    """Whether some class lost all of the two or more images that it had. That is worth a larger sample, if any."""
+    for check in (check for check in CLASS_CHECKS if check in terms.checks):
+        theirs, ours = (np.bincount(reference["label"], tally[check]) for tally in (reference, candidate))
+        if ((theirs >= 2) & (ours == 0)).any():
+            return True
+    return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..runtime.verdict import ALPHA, Check, Drop, Terms, Verdict, decide, paired_drop
 from ..runtime.words import points
-from .classes import ClassList
+from .classes import ClassList, wiped_out
 from .doubts import about_the_attack, about_the_gain, about_the_question, unsettled_images
 from .subject import Subject
 from .tally import WITHIN_REACH, Tally, Values, drop_between
@@ -84,7 +84,7 @@ def judge(
     if verdict == "pass" and "adversarial" in drops:
         # Too few to count as a sign, these could still hide a drop: a PASS must hold with all of them lost.
         unsure = unsettled_images(candidate) & ~unsettled_images(reference)
-        at_worst = paired_drop(reference["adversarial"], candidate["adversarial"] * ~unsure, alpha=alpha)
+        at_worst = paired_drop(reference.at_best("adversarial"), candidate["adversarial"] * ~unsure, alpha=alpha)
         if at_worst.upper > terms.max_drop:
             verdict = "inconclusive"
             reasons = [f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"]
@@ -93,14 +93,14 @@ def judge(
     if proven := [loss.reason for loss in losses if loss.proven]:
         reasons, verdict = [*reasons * (verdict == "fail"), *proven[:_CLASSES_NAMED]], "fail"
     elif verdict != "fail":
-        gap = classes.gap(labels, len(labels))
-        if gap and classes.missing(labels) == classes.missing(classes.in_data):
-            doubts = [*doubts, gap]
-        elif open_questions := [*(loss.reason for loss in losses[:_CLASSES_NAMED]), *filter(None, [gap])]:
-            reasons, verdict = [*reasons, *open_questions], "inconclusive"
+        doubts = [*doubts, *classes.doubts(labels)]
+        unsampled = classes.missing(labels) != classes.missing(classes.in_data) and classes.gap(labels, len(labels))
+        if questions := [loss.reason for loss in losses[:_CLASSES_NAMED]] + ([unsampled] if unsampled else []):
+            reasons, verdict = [*reasons, *questions], "inconclusive"
+    settled = verdict == "fail" or (verdict == "pass" and not wiped_out(reference, candidate, terms))
     return Judgement(
         verdict="inconclusive" if doubts and verdict == "pass" else verdict,
         drops=drops,
         reasons=tuple(dict.fromkeys([*doubts, *reasons])),
-        final=bool(doubts) or verdict != "inconclusive",
+        final=bool(doubts) or settled,
     )

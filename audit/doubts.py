@@ -47,6 +47,10 @@ def smallest_eps(threat: Threat, values: int) -> float:
     return INPUT_STEP * (1 if threat.norm == "linf" else max(1, values**0.5 / 2))
 
 
+def is_smallest(threat: Threat, values: int) -> bool:
+    return threat.eps <= 1.01 * smallest_eps(threat, values)
+
+
 def about_the_eps(threat: Threat, values: int) -> Iterator[str]:
     # People type 1/255 as 0.0039, which is near enough unless pixels can only move by whole steps.
     if threat.eps < (least := smallest_eps(threat, values)) * (1 - 1e-4 if threat.uint8 else 0.99):
@@ -64,10 +68,14 @@ def about_the_question(reference: Tally, terms: Terms, classes: int) -> Iterator
     if near_chance(clean := reference["clean"].mean(), classes):
         yield f"the reference is near chance on this data ({clean:.1%}): check that the data fits the model"
     if terms.eps is not None and (robust := reference["adversarial"].mean()) < LEAST_TO_LOSE:
-        yield (
-            f"the reference keeps only {robust:.1%} at this eps, so there is too little to lose: "
-            f"lower --eps, or leave the attack out with --checks clean,corruption"
-        )
+        yield too_little(robust)
+
+
+def too_little(robust: float) -> str:
+    return (
+        f"the reference keeps only {robust:.1%} at this eps, so there is too little to lose: "
+        f"give another --eps, or leave the attack out with --checks clean,corruption"
+    )
 
 
 def about_the_gain(reference: Subject, candidate: Subject, tallies: Mapping[Subject, Tally]) -> Iterator[str]:

@@ -32,16 +32,16 @@ Those that would go on after the last round count as lost.
 @dataclass(frozen=True)
 class RoundingPlan:
     steps: Ladder
-    """Of gradient descent through dithered rounding."""
+    """Of gradient descent through dithered rounding. The first round is run once for each schedule."""
     queries: Ladder
     """Of a random search on the engine."""
 
 
-ROUNDING = RoundingPlan(steps=((8, 8), (32, 1.5), (96, 0.5)), queries=((100, 8), (300, 5), (1200, 3), (4800, 0.7)))
-SHORT_ROUNDING = RoundingPlan(steps=((8, 6), (24, 1.5)), queries=((100, 6), (300, 4)))
+ROUNDING = RoundingPlan(steps=((6, 8), (32, 1.5), (96, 0.5)), queries=((100, 8), (300, 5), (1200, 3), (4800, 0.7)))
+SHORT_ROUNDING = RoundingPlan(steps=((6, 6), (24, 1.5)), queries=((100, 6), (300, 4)))
 """Its last reaches stand in for the rounds that it leaves out."""
 _LONG_ROUNDING = RoundingPlan(
-    steps=((16, 12), (64, 3), (256, 0.5)), queries=((400, 10), (1200, 6), (4800, 3), (19_200, 0.7))
+    steps=((12, 12), (64, 3), (256, 0.5)), queries=((400, 10), (1200, 6), (4800, 3), (19_200, 0.7))
 )
 
 

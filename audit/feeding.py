@@ -76,7 +76,9 @@ def _best_order(answers: _Labels, labels: _Labels) -> dict[int, int]:
     counts = np.zeros((len(used), len(used)))
     np.add.at(counts, (positions[: len(answers)], positions[len(answers) :]), 1)
     own = counts.diagonal()
-    allowed = (counts > own) | (counts.sum(axis=0) == 0) | np.eye(len(used), dtype=bool)
+    # The output of a class that the data lacks may well win most images of a similar one.
+    needed = np.where(counts.sum(axis=0)[:, None] > 0, own, 10 * own)
+    allowed = (counts > needed) | (counts.sum(axis=0) == 0) | np.eye(len(used), dtype=bool)
     outputs, meant = linear_sum_assignment(
         np.where(allowed, counts + 0.5 * np.eye(len(used)), -len(labels)), maximize=True
     )

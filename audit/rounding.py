@@ -12,14 +12,14 @@ from torch import Tensor
 from ..perturb import margin
 from ..perturb.attacks import climb
 from ..perturb.losses import loss_gradient
-from ..perturb.rounding import judged_descent, patch_search
+from ..perturb.rounding import SCHEDULES, judged_descent, patch_search
 from .efforts import Ladder, RoundingPlan
 from .worst import Worst
 
 NAME = "rounding"
 
 _FLOAT_STEPS = (0.5, 0.4, 0.3, 0.2, 0.1, 0.05)
-_DEPTH = 0.02
+_DEPTH = 0.005
 _NEAREST = 0.02
 """This share of the standing images takes every round, in case the gains come late."""
 
@@ -59,12 +59,14 @@ class _Attack:
     def __init__(self, worst: Worst, generator: torch.Generator, batch: int) -> None:
         self._worst, self._subject, self._generator, self._batch = worst, worst.subject, generator, batch
         self._path = worst.subject.draw_paths(1)[0]
-        self._slopes = torch.zeros_like(worst.images)
+        self._slopes, self._schedules = torch.zeros_like(worst.images), SCHEDULES
 
     def ascend(self, ladder: Ladder, attack: Callable[[Tensor, int], Tensor], always: _Flags) -> NDArray[np.float64]:
         """Ever longer rounds on ever fewer images. Returns the lead that more of the same could close on each."""
         worst = self._worst
-        reach, nearest = np.full(len(always), np.inf), int(_NEAREST * worst.unbroken.sum())
+        reach = np.full(len(always), np.inf)
+        # Rounded at random, since a chunk of large images has too few for even one.
+        nearest = int(_NEAREST * worst.unbroken.sum() + float(torch.rand((), generator=self._generator)))
         for length, ahead in ladder:
             rows = np.flatnonzero(worst.unbroken)
             rows = rows[worst.margins[rows].argsort(kind="stable")]
@@ -98,16 +100,18 @@ class _Attack:
         return fooled
 
     def descend(self, rows: Tensor, steps: int) -> Tensor:
-        worst, found = self._worst, []
+        """The first round tries every schedule, and the later ones keep to the one that gained most."""
+        worst, found = self._worst, {schedule: [] for schedule in self._schedules}
         for part in rows.split(self._batch):
-            start, labels = worst.examples[part], worst.labels[part]
-            self._slopes[part] = self._gradient(start, labels, 0).nan_to_num(0, 0, 0)
-            found.append(
-                judged_descent(
-                    self._judge, self._slope, worst.images[part], labels, worst.threat, start=start, steps=steps
-                )
-            )
-        return torch.cat(found)
+            images, start, labels = worst.images[part], worst.examples[part], worst.labels[part]
+            self._slopes[part] = self._gradient(start, labels).nan_to_num(0, 0, 0)
+            run = partial(judged_descent, self._judge, self._slope, images, labels, worst.threat, start=start)
+            for schedule, parts in found.items():
+                parts.append(run(steps=steps, schedule=schedule))
+        examples = torch.stack([torch.cat(parts) for parts in found.values()])
+        leads = torch.stack([self._judge(each, worst.labels[rows]) for each in examples])
+        self._schedules = (self._schedules[leads.clamp(min=0).sum(dim=1).argmin()],)
+        return examples[leads.argmin(dim=0), range(len(rows))]
 
     def search(self, rows: Tensor, queries: int) -> Tensor:
         worst = self._worst
@@ -126,15 +130,19 @@ class _Attack:
         scores, margins = self._subject.compare(examples, labels, [self._path])
         return torch.from_numpy(np.where(scores > 0, margins, np.minimum(margins, -1e-30)))  # A lost tie is a loss.
 
-    def _slope(self, examples: Tensor, labels: Tensor) -> Tensor:
+    def _slope(self, examples: Tensor, labels: Tensor, sharpness: float) -> Tensor:
         """Each layer's ripple, added up. At full depth in one pass they would multiply, and drown each other."""
-        plain, rippled = (self._gradient(examples, labels, depth) for depth in (0, _DEPTH))
+        plain, rippled = (self._gradient(examples, labels, depth, sharpness) for depth in (0, _DEPTH))
         return plain + (rippled - plain) / _DEPTH
 
-    def _gradient(self, examples: Tensor, labels: Tensor, depth: float) -> Tensor:
+    def _gradient(self, examples: Tensor, labels: Tensor, depth: float = 0, sharpness: float = 1) -> Tensor:
         twin, device = self._subject.twin, self._subject.device
         assert twin is not None
-        model = partial(twin.rippled, path=self._path, depth=depth) if depth else partial(twin, path=self._path)
+        model = (
+            partial(twin.rippled, path=self._path, depth=depth, sharpness=sharpness)
+            if depth
+            else partial(twin, path=self._path)
+        )
         return loss_gradient(model, examples.to(device), partial(_deficit, labels=labels.to(device)))[0].cpu()
 
 

@@ -1,5 +1,6 @@
 """Which images an audit uses, and how many."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,7 +51,9 @@ class Sampler:
     """
 
     def __init__(self, split: Split, shape: InputShape, seen: Fingerprints, seed: int) -> None:
-        self.taken = self.seen = self.repeated = 0
+        self.taken = self.seen = 0
+        self.copies: Counter[int] = Counter()
+        """By label."""
         self.shape = shape
         self._stream = self._images(split, split.order(seed), shape, seen)
 
@@ -80,4 +83,4 @@ class Sampler:
                 elif given.is_new(image, label):
                     yield index, image, label
                 else:
-                    self.repeated += 1
+                    self.copies[label] += 1

@@ -1,8 +1,10 @@
 """One audit of a line-up on a data set: a trial, then chunks until there is a verdict."""
 
 import json
+import math
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +23,7 @@ from .budget import FRAGILE, chosen_eps, curve
 from .classes import ClassList
 from .compare import Comparison, compare
 from .corruption import summarise
+from .doubts import LEAST_TO_LOSE, is_smallest
 from .efforts import WORKAROUND
 from .journal import Journal
 from .lineup import Lineup
@@ -57,8 +60,9 @@ class Session:
         self._data_notes = dataset.notes
         self._published = CifarC(cifar10_c, CORRUPTIONS, dataset) if cifar10_c else None
         self._sizes = planned_sizes(len(self._split), options.samples)
-        self._classes = ClassList(lineup.classes, np.unique(self._split.labels), options.allow_missing_classes)
-        if lineup.subjects[1:] and (gap := self._classes.gap(self._classes.in_data, self._sizes[-1])):
+        in_data = np.unique(self._split.labels)
+        self._classes = ClassList(lineup.classes, in_data, self._sizes[-1], options.allow_missing_classes)
+        if lineup.subjects[1:] and (gap := self._classes.gap_in_data):
             remark(printable(f"This audit cannot end in a PASS, since {gap}."))
         probe = self._sampler(options.seed)
         probe.take(_PROBED_IMAGES)
@@ -69,16 +73,23 @@ class Session:
             self._seen = Fingerprints()
         for number, subject in enumerate(self._subjects):
             subject.rng = np.random.default_rng([options.seed, number])
+        self._doubts_without_attack = {subject: list(subject.doubts) for subject in self._subjects}
         # The trial draws in an order of its own, so that choosing eps is not fitted to the first images audited.
         self._options = try_out(
             lineup, partial(self._sampler, options.seed + 1), options, self._sizes, self._expected, progress, remark
         )
-        self._sample = self._sampler(options.seed)
-        self.journal = Journal(out, self._identity(cifar10_c), len(self._subjects)) if out else None
+        self._out, self._cifar10_c = out, cifar10_c
 
     def run(self) -> AuditResult:
-        terms, reference = self._options.terms, self._subjects[0]
-        found = compare(self._subjects, self._grow, terms, self._sizes, self._classes)
+        reference, found = self._subjects[0], self._compare()
+        if self._proved_fragile(found):
+            if self.journal:
+                self.journal.discard()
+            self._options = self._options.unattacked("fragile")
+            for subject, doubts in self._doubts_without_attack.items():
+                subject.doubts = doubts
+            found = self._compare()
+        terms = self._options.terms
         self.tallies = found.tallies
         size = min(self._sample.taken, _CURVE_IMAGES, chunk_size(self._lineup.shape))
         few = next(self._sampler(self._options.seed).chunks(size))
@@ -125,10 +136,23 @@ class Session:
         )
         return result.model_copy(update={"notes": (*result.notes, *slower)})
 
+    def _compare(self) -> Comparison:
+        self._sample = self._sampler(self._options.seed)
+        self.journal = Journal(self._out, self._identity(), len(self._subjects)) if self._out else None
+        classes = replace(self._classes, copies=self._sample.copies)
+        return compare(self._subjects, self._grow, self._options.terms, self._sizes, classes)
+
+    def _proved_fragile(self, found: Comparison) -> bool:
+        """Whether the whole attack, on more images, has shown what the trial could not."""
+        if not (self._asked.attack_is_optional and self._options.attacked and found.judgements):
+            return False
+        robust = found.tallies[self._subjects[0]]["adversarial"].mean()
+        return robust < LEAST_TO_LOSE and is_smallest(self._options.threat, math.prod(self._lineup.shape.chw))
+
     def _sampler(self, seed: int) -> Sampler:
         return Sampler(self._split, self._lineup.shape, self._seen, seed)
 
-    def _identity(self, cifar10_c: Path | None) -> str:
+    def _identity(self) -> str:
         models = [[(subject.sha256, subject.engine.runs_on) for subject in self._subjects], self._lineup.feeding]
         method = [
             version("edgeproof"),
@@ -136,7 +160,7 @@ class Session:
             self._options.terms,
             self._options.attacks,
             self._options.seed,
-            cifar10_c,
+            self._cifar10_c,
         ]
         return json.dumps([models, method], default=str)
 
@@ -198,8 +222,8 @@ class Session:
             yield "edgeproof did not train this model, so it is for you to keep its training images out of the data"
         if sample.seen:
             yield f"images left out because training or calibration used them: {sample.seen:,}"
-        if sample.repeated:
-            yield f"images left out as copies or near copies of others: {sample.repeated:,}"
+        if sample.copies:
+            yield f"images left out as copies or near copies of others: {sample.copies.total():,}"
         if asked.samples is not None and sample.taken < asked.samples:
             yield f"the data has only {sample.taken:,} of the {asked.samples:,} images asked for"
         if self.journal and self.journal.resumed:

@@ -56,7 +56,7 @@ class Subject:
     @property
     def rounds(self) -> bool:
         """Whether it computes below FP32, whatever its tensors are declared as."""
-        return self.precision != "fp32" or bool(self.twin and (self.twin.rounds or self.twin.has_grid))
+        return self.precision != "fp32" or bool(self.twin and self.twin.rounds)
 
     def draws(self, wanted: int) -> int:
         return wanted if self.paths else 1

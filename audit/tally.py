@@ -36,6 +36,10 @@ class Tally:
     def __getitem__(self, name: str) -> NDArray[Any]:
         return np.concatenate(self._parts[name])
 
+    def at_best(self, check: Check) -> NDArray[np.float64]:
+        """The scores with only the engine's own errors counted."""
+        return self[check] + self[WITHIN_REACH] if check == "adversarial" and WITHIN_REACH in self else self[check]
+
     def mean(self, name: str) -> float | None:
         return float(self[name].mean()) if name in self else None
 
@@ -48,12 +52,8 @@ def drop_between(
 ) -> Drop:
     """An image that only counts as lost widens the bounds: it can neither bring about a FAIL nor help to a PASS."""
     theirs, ours = reference[check][rows], candidate[check][rows]
-    drop = paired_drop(theirs, ours, alpha=alpha)
-    if check != "adversarial" or WITHIN_REACH not in reference:
-        return drop
-    their_reach, our_reach = reference[WITHIN_REACH][rows], candidate[WITHIN_REACH][rows]
     return Drop(
-        mean=drop.mean,
-        lower=paired_drop(theirs, ours + (our_reach & ~their_reach), alpha=alpha).lower,
-        upper=paired_drop(theirs + (their_reach & ~our_reach), ours, alpha=alpha).upper,
+        mean=float((theirs - ours).mean()),
+        lower=paired_drop(theirs, candidate.at_best(check)[rows], alpha=alpha).lower,
+        upper=paired_drop(reference.at_best(check)[rows], ours, alpha=alpha).upper,
     )

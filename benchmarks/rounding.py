@@ -40,8 +40,8 @@ class Case:
 
 
 CASES = {
-    "dcc-ecnn": Case("dcc-ecnn-cifar10-robust.safetensors", "cifar10", 2 / 255, 400),
-    "apode": Case("apode-mnist-robust.safetensors", "mnist", 0.1, 250),
+    "dcc-ecnn": Case("dcc-ecnn-cifar10-robust.safetensors", "cifar10", 2 / 255, 250),
+    "apode": Case("apode-mnist-robust.safetensors", "mnist", 0.1, 200),
     "resnet8": Case("resnet8-float.onnx", "cifar10", 1 / 255, 500),
     "mnist-cntk": Case("mnist-cntk.onnx", "mnist", 16 / 255, 1000),
     "mnist-cntk-mild": Case("mnist-cntk.onnx", "mnist", 6 / 255, 1000),

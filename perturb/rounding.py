@@ -1,6 +1,7 @@
 """Attacks on a model's rounding errors, which a smooth gradient does not see. A judge tries every step."""
 
 from collections.abc import Callable
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -10,14 +11,26 @@ from .threat import Threat
 
 Judge = Callable[[Tensor, Tensor], Tensor]
 """From examples and their labels to the true class's lead on the real model, which is negative if it is wrong."""
-Slope = Callable[[Tensor, Tensor], Tensor]
-"""From examples and their labels to the direction in which that lead falls."""
+Slope = Callable[[Tensor, Tensor, float], Tensor]
+"""From examples, their labels and the sharpness of the dither, to the direction in which that lead falls."""
 
-_FIRST_STEP, _LAST_STEP = 0.4, 0.04
-"""Shares of eps. A coarse grid answers to long steps, and a fine one to short steps."""
 _MOMENTUM = 0.8
+_AT_THE_EDGE = 0.7
+"""The share of patches that go to the edge of the ball. The worst rounding of a value may well lie inside it."""
 _CALL, _MOST_AT_ONCE = 32, 8
 """Few images each get several proposals at once, to fill a call of this size. Most proposals are turned down anyway."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Each pair is the first and the last of a geometric series. Steps are shares of eps."""
+
+    steps: tuple[float, float]
+    sharpness: tuple[float, float]
+
+
+SCHEDULES = (Schedule((0.3, 0.01), (1, 7)), Schedule((0.5, 0.025), (2.5, 32)))
+"""A fine grid answers to short steps and wide dither, and a coarse one to long steps and narrow dither."""
 
 
 class _Lowest:
@@ -39,18 +52,26 @@ class _Lowest:
 
 
 def judged_descent(
-    judge: Judge, slope: Slope, images: Tensor, labels: Tensor, threat: Threat, *, start: Tensor, steps: int
+    judge: Judge,
+    slope: Slope,
+    images: Tensor,
+    labels: Tensor,
+    threat: Threat,
+    *,
+    start: Tensor,
+    steps: int,
+    schedule: Schedule,
 ) -> Tensor:
     """Ever shorter steps with momentum. A pixel moves in proportion to its slope, so most of them hardly move."""
     lowest, points, velocity = _Lowest(judge, start, labels), start.clone(), torch.zeros_like(start)
     for step in range(steps):
         if not len(rows := lowest.rows):
             break
-        found = slope(threat.snap(points[rows], images[rows]), labels[rows]).nan_to_num(0, 0, 0)
+        size, sharpness = (first * (last / first) ** (step / steps) for first, last in astuple(schedule))
+        found = slope(threat.snap(points[rows], images[rows]), labels[rows], sharpness).nan_to_num(0, 0, 0)
         unit = threat.direction(found) if threat.norm == "l2" else found / _mean_size(found)
         velocity[rows] = torch.lerp(unit, velocity[rows], _MOMENTUM)
-        size = threat.radius * _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** (step / steps)
-        points[rows] = threat.project(points[rows] + size * velocity[rows], images[rows])
+        points[rows] = threat.project(points[rows] + size * threat.radius * velocity[rows], images[rows])
         lowest.offer(threat.snap(points[rows], images[rows])[:, None])
     return lowest.examples
 
@@ -66,7 +87,7 @@ def patch_search(
     queries: int,
     generator: torch.Generator,
 ) -> Tensor:
-    """Push a small random patch to the edge of the ball, and keep the change unless the lead rises.
+    """Move a small random patch within the ball, and keep the change unless the lead rises.
 
     A patch changes the rounding only near it, so its gains add up. Most patches go where `slopes` are steep.
     """
@@ -81,15 +102,14 @@ def patch_search(
 
     while queries > 0 and len(rows := lowest.rows):
         each = max(1, min(_MOST_AT_ONCE, _CALL // len(rows)))
-        draws = torch.rand(2 + channels, len(rows), each, generator=generator)
+        draws = torch.rand(3 + channels, len(rows), each, generator=generator)
         centres = torch.searchsorted(chances[rows], draws[0])[..., None, None, None]
-        sides = (1 + largest * draws[1]).long()[..., None, None, None]
+        sides = (1 + largest * draws[1] ** 2).long()[..., None, None, None]
         top, left = centres // width - sides // 2, centres % width - sides // 2
         inside = ((down >= top) & (down < top + sides)) & ((across >= left) & (across < left + sides))
-        upwards = draws[2:].permute(1, 2, 0)[..., None, None] < 0.5
-        edge = torch.where(upwards, high[rows, None], low[rows, None])
-        proposals = torch.where(inside, edge, lowest.examples[rows, None])
-        if threat.norm == "l2":
+        shares = torch.where(draws[2] < _AT_THE_EDGE, draws[3:].round(), draws[3:]).permute(1, 2, 0)[..., None, None]
+        proposals = torch.where(inside, low[rows, None].lerp(high[rows, None], shares), lowest.examples[rows, None])
+        if threat.norm == "l2" or threat.uint8:
             admitted = threat.admit(proposals.flatten(0, 1), images[rows].repeat_interleave(each, dim=0))
             proposals = admitted.view(proposals.shape)
         lowest.offer(proposals)

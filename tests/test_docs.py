@@ -27,7 +27,12 @@ from edgeproof.train import load_checkpoint, train
 from edgeproof.train.presets import PRESETS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "checkpoints/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "checkpoints/README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 SMALL = {
     "train": ["--epochs", "1", "--validation", "0"],
     "audit": ["--samples", "4", "--effort", "quick"],

@@ -1,16 +1,27 @@
 """Where a graph's values lie between two steps of its grids: to leave out its rounding, or to aim at it."""
 
-import math
 from collections.abc import Sequence
 
-import torch
+from onnx import TensorProto
 from torch import Tensor
 
 from .nodes import Node
 from .operators.quantized import in_steps
 
 _CENTRES = {"Round": 0.0, "Floor": 0.5, "Ceil": -0.5}
-ON_A_GRID = {"RoundTrip", "QuantizeLinear", "DynamicQuantizeLinear", *_CENTRES}
+_ON_A_GRID = {"RoundTrip", "QuantizeLinear", "DynamicQuantizeLinear", *_CENTRES}
+_WHOLE = {
+    TensorProto.INT8,
+    TensorProto.UINT8,
+    TensorProto.INT16,
+    TensorProto.UINT16,
+    TensorProto.INT32,
+    TensorProto.INT64,
+}
+
+
+def on_a_grid(node: Node) -> bool:
+    return node.op in _ON_A_GRID or (node.op == "Cast" and node.attributes["to"] in _WHOLE)
 
 
 def unrounded(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> Tensor:
@@ -19,17 +30,20 @@ def unrounded(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Ten
     return results[0] if error is None else results[0] + step * error
 
 
-def rippled(depth: float, node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> Tensor:
+def rippled(
+    depth: float, sharpness: float, node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]
+) -> Tensor:
     """The same value, with a gradient that is steeper where it is about to round the other way, and flatter between.
 
-    At a depth of 1 this is the slope of rounding under dither, as far as its first harmonic.
+    At a depth of 1 this is the slope of rounding under dither, which is the narrower the greater `sharpness` is.
     """
     value, (error, _) = results[0], _rounding_error(node, inputs, results)
     if error is None:
         return value
     # A value that comes in on the grid was rounded earlier, and this node does nothing to it.
-    ripple = torch.cos(2 * math.pi * error) * (error.abs() > 1e-3)
-    return value - depth * ripple * (value - value.detach())
+    nearness = 2 * error.abs()
+    ripple = ((sharpness + 1) * nearness**sharpness - 1) * (nearness > 2e-3)
+    return value + depth * ripple * (value - value.detach())
 
 
 def _rounding_error(
@@ -37,11 +51,11 @@ def _rounding_error(
 ) -> tuple[Tensor | None, float]:
     """What the node took off each value, from -0.5 to 0.5 steps, and the size of a step. Shapes are left alone."""
     x, value, step = inputs[0] if inputs else None, results[0].detach(), 1.0
-    if node.op not in ON_A_GRID or x is None or x.ndim < 2 or not x.is_floating_point():
+    if not (on_a_grid(node) and x is not None and x.ndim > 1 and x.is_floating_point()):
         return None, step
     x = x.detach()
-    if node.op in _CENTRES:
-        error = x - value - _CENTRES[node.op]
+    if node.op in (*_CENTRES, "Cast"):
+        error = (x - value - _CENTRES.get(node.op, 0.5 * x.sign())) * (x != value)
     else:
         scale, *zero = results[1:] or inputs[1:]
         assert scale is not None

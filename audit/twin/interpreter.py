@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError, describe
-from .grid import ON_A_GRID
+from .grid import on_a_grid
 from .nodes import Node, opset_of, read_nodes
 from .operators import OPERATORS, Operator
 from .operators.arguments import constant
@@ -58,9 +58,10 @@ class Program:
             else:
                 steps.append(node)
         self.output, self.scores = output, scores_behind(output, producers, self._constants)
-        self.rounds = any(node.op in ("Ceil", "Floor", "Round", "Sign") for node in steps)
         self._plans = {wanted: _needed_for(wanted, steps) for wanted in (self.output, self.scores)}
-        self.has_grid = any(node.op in ON_A_GRID for node in self._plans[self.scores])
+        whole, scoring = (_fed_by_pixels(model, self._plans[wanted]) for wanted in (self.output, self.scores))
+        self.rounds = any(on_a_grid(node) or node.op in ("Lookup", "Sign") for node in whole)
+        self.has_grid = any(map(on_a_grid, scoring))
         read = {output, *(value for plan in self._plans.values() for node in plan for value in node.inputs)}
         self._constants = {key: self._placed(value) for key, value in self._constants.items() if key in read}
 
@@ -136,9 +137,23 @@ def _needed_for(output: str, nodes: Iterable[Node]) -> list[Node]:
     return kept[::-1]
 
 
+def _image_inputs(model: onnx.ModelProto) -> set[str]:
+    return {value.name for value in model.graph.input} - {"path", *(t.name for t in model.graph.initializer)}
+
+
+def _fed_by_pixels(model: onnx.ModelProto, nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that work on the image's values, and not just on its size."""
+    varying, found = _image_inputs(model), []
+    for node in nodes:
+        if node.op not in ("Shape", "Size") and varying.intersection(node.inputs):
+            varying.update(node.outputs)
+            found.append(node)
+    return found
+
+
 def _branches_on_the_image(model: onnx.ModelProto, nodes: Iterable[Node]) -> bool:
     """No gradient leads to the side that did not run, and one image would choose the side for its whole batch."""
-    varying = {value.name for value in model.graph.input} - {"path", *(t.name for t in model.graph.initializer)}
+    varying = _image_inputs(model)
     for node in nodes:
         if node.op == "If" and node.inputs[0] in varying:
             return True

@@ -39,7 +39,7 @@ class Twin:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._program = Program(model, output, name, self.device)
         self.rounds = self._program.rounds
-        """Whether it rounds values other than through a quantizing operator."""
+        """Whether it rounds anything that follows from the pixels."""
         self.has_grid = self._program.has_grid
         """Whether its scores rest on values that were rounded to whole steps."""
         self.rails: tuple[float | None, float | None] = None, None
@@ -64,9 +64,9 @@ class Twin:
         """The scores of its float form: the same graph and weights, with no activation rounded."""
         return self._exactly(images, path, self._program.scores, grid.unrounded)
 
-    def rippled(self, images: Tensor, path: EulerPath | None = None, *, depth: float) -> Tensor:
+    def rippled(self, images: Tensor, path: EulerPath | None = None, *, depth: float, sharpness: float) -> Tensor:
         """The same scores, with a gradient that favours the values that are about to round the other way."""
-        return self._exactly(images, path, self._program.scores, partial(grid.rippled, depth))
+        return self._exactly(images, path, self._program.scores, partial(grid.rippled, depth, sharpness))
 
     @torch.no_grad()
     def output(self, images: Tensor, path: EulerPath | None = None) -> Logits:

@@ -10,11 +10,11 @@ from typing import Any
 from ...audit import AuditResult, audit
 from ...audit.budget import FRAGILE, chosen_eps
 from ...audit.classes import ClassList
-from ...audit.doubts import LEAST_TO_LOSE, smallest_eps
+from ...audit.doubts import LEAST_TO_LOSE, about_the_eps, is_smallest, too_little
 from ...audit.files import Preprocessing
 from ...audit.files.classes import Classes
 from ...audit.files.interface import Layout
-from ...audit.options import ALL_CHECKS, Options, check_options
+from ...audit.options import ALL_CHECKS, check_options
 from ...audit.outputs import AUDIT_FILES, check_outside, unused_folder
 from ...audit.twin import UnsupportedError
 from ...datasets import load_dataset
@@ -28,7 +28,7 @@ from ...runtime.records import choose_variant
 from ...runtime.verdict import Check, Effort, Norm
 from ..destination import check_destination
 from ..serialize import to_onnx
-from ..sources import PathChoice, Source, open_source
+from ..sources import PathChoice, open_source
 from ..variants import ALWAYS, Plan
 from ..writer import check_for_tensorrt, check_graph, write_bundle
 from .material import Material
@@ -100,7 +100,7 @@ def ship(
         check_for_tensorrt(model.name, to_onnx(source.graph(Plan())))
     if not (audited := min(samples, len(dataset.audit_split(source.classes)))):
         raise InputError(f"{dataset.name} has too few images to hold any out for the audit")
-    if gap := ClassList(source.classes, labels, allow_missing_classes).gap(labels, min(samples, len(labels))):
+    if gap := ClassList(source.classes, labels, min(samples, len(labels)), allow_missing_classes).gap_in_data:
         raise InputError(f"no variant could pass, since {gap}")
 
     sparing = unsplit and source.training is None  # Nothing is fine-tuned, so the audit gets the spare images too.
@@ -119,14 +119,15 @@ def ship(
     search, notes = Search(material, bench, screen, progress), [*(dataset.notes if simulated else ()), *source.notes]
     if not simulated and usual is not backend:
         notes.append(f"this machine's default backend is {usual.name}: serve the bundle with --backend {target}")
-    robust, audit_eps = screen.reference.get("adversarial", 1), eps or _eps_to_audit(options, source)
+    values, robust = math.prod(source.shape.chw), screen.reference.get("adversarial", 1)
     if terms.eps and not eps and not (source.adversarial_eps and norm == "linf"):
         notes.append(f"on the search's images, {chosen_eps(robust)}")
-    if robust < LEAST_TO_LOSE and (audit_eps or not asked.attack_is_optional):
-        notes.append(
-            f"there was no search: the reference keeps only {robust:.1%} at this eps, too little for anything to pass; "
-            f"lower --eps, or leave it out"
-        )
+    # At the smallest eps, the audit finds for itself whether the test images leave anything to lose.
+    open_question = asked.attack_is_optional and is_smallest(options.threat, values)
+    hopeless = list(about_the_eps(options.threat, values)) if options.attacked else []
+    hopeless += [too_little(robust)] * (robust < LEAST_TO_LOSE and not open_question)
+    if hopeless:
+        notes.append(f"there was no search, since nothing could pass: {hopeless[0]}")
     else:
         search.run(target)
     found, winner = search.result(), search.winner
@@ -143,8 +144,11 @@ def ship(
         commands = device_commands(out, data, variant, options, random=paths == "random")
         notes += [FRAGILE] * (terms.unattacked == "fragile")
     else:
+        given["eps"], identical = None if open_question else terms.eps, graphs[0].content == graphs[1].content
         run = partial(audit, out, data=data, **given, backend=backend.name, progress=progress, remark=remark)
-        final, turned_down = _audit_winner(partial(run, eps=audit_eps), variant, Bundle.open(out), folder, robust)
+        final, turned_down = _audit_winner(
+            run, variant, folder, spare_fp32=identical and not hopeless and len(terms.checks) > 1
+        )
         served = choose_variant(Bundle.open(out), final.engine).variant
         variant = served if turned_down or variant == FP32 else variant
         verdict = "fail" if variant == REFERENCE else (final if variant == FP32 else turned_down or final).verdict
@@ -154,7 +158,7 @@ def ship(
         simulated=simulated,
         bundle=out,
         report=folder,
-        terms=(turned_down or final).terms if final and winner.plan.name != FP32 else terms,
+        terms=final.terms if final else terms,
         search=found,
         audit=final,
         turned_down=turned_down,
@@ -177,16 +181,13 @@ def _target_and_backend(target: Target | None) -> tuple[Target, type[Backend]]:
         return target, cpu
 
 
-def _eps_to_audit(options: Options, source: Source) -> float | None:
-    """The search's. At the very smallest, the audit finds for itself whether the test images leave anything to lose."""
-    eps, least = options.terms.eps, smallest_eps(options.threat, math.prod(source.shape.chw))
-    return eps if eps and eps > 1.01 * least else None
-
-
 def _audit_winner(
-    run: partial[AuditResult], winner: str, bundle: Bundle, folder: Path, robust: float
+    run: partial[AuditResult], winner: str, folder: Path, *, spare_fp32: bool
 ) -> tuple[AuditResult, AuditResult | None]:
-    """No runner-up gets an audit: trying one after another would find a pass by chance."""
+    """No runner-up gets an audit: trying one after another would find a pass by chance.
+
+    `spare_fp32` leaves out the eps for it, so that a copy of the reference costs no attack.
+    """
     first = None if winner == FP32 else run(variants=[winner], out=folder)
     if first and first.verdict == "pass" and not first.slower_than_fp32 and not first.warnings:
         return first, None
@@ -194,7 +195,4 @@ def _audit_winner(
         (aside := folder / TURNED_DOWN_FOLDER).mkdir(exist_ok=True)
         for name in AUDIT_FILES:
             (folder / name).replace(aside / name)
-    # With no eps, a copy of the reference costs no attack. An eps that leaves nothing to lose must show in the verdict.
-    if bundle.variant(FP32).sha256 == bundle.variant(REFERENCE).sha256 and robust >= LEAST_TO_LOSE:
-        run = partial(run, eps=None)
-    return run(variants=[FP32], out=folder), first
+    return (partial(run, eps=None) if spare_fp32 else run)(variants=[FP32], out=folder), first

@@ -91,8 +91,11 @@ class Workbench:
     def _arithmetic(self, option: Option) -> float:
         """Its multiplications, weighted by the width of their numbers."""
         exact = self._source.graph(option.plan)
-        twin, path = Twin(to_onnx(exact), batch=exact.batch), exact.paths and exact.paths.first
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            twin(torch.from_numpy(self._images[:1]).to(twin.device), path)
+        multiplications = 1  # They differ only between Euler grids, and a third-party graph may have no twin.
+        if self._source.steps:
+            twin, path = Twin(to_onnx(exact), batch=exact.batch), exact.paths and exact.paths.first
+            with FlopCounterMode(display=False) as counter, torch.no_grad():
+                twin(torch.from_numpy(self._images[:1]).to(twin.device), path)
+            multiplications = counter.get_total_flops()
         in_float = len(option.tuning.float_blocks) / len(layer_blocks(exact))
-        return counter.get_total_flops() * (in_float + (1 - in_float) * _COSTS[option.plan.precision])
+        return multiplications * (in_float + (1 - in_float) * _COSTS[option.plan.precision])

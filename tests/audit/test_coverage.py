@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from toys import FAINT, SHAPE, STRONG, make_data, reader, run, subject
 
-from edgeproof.audit import sampling
+from edgeproof.audit import sampling, trial
 from edgeproof.audit.assault import Assault
 from edgeproof.audit.sampling import Sampler
 from edgeproof.datasets import Fingerprints, Split
@@ -49,6 +49,13 @@ def test_a_class_that_looks_collapsed_on_too_few_images_withholds_the_pass():
     assert (result.verdict, "class 5" in result.candidates[0].reasons[0]) == ("inconclusive", True)
 
 
+def test_a_class_that_lost_its_only_two_images_makes_the_sample_grow(monkeypatch):
+    monkeypatch.setattr(sampling, "PLANNED_SIZES", (200, 3000))
+    labels = np.arange(3000) % 5
+    labels[lit(labels).order(0)[[0, 1, *range(2000, 2030)]]] = 5
+    assert run(brightest(), blind_to_the_last(), data=lit(labels), samples=None, max_drop=20, **CLEAN).verdict == "fail"
+
+
 def test_classes_that_the_data_lacks_are_named_and_withhold_the_pass_unless_that_is_accepted():
     models, data = (brightest(), brightest([0, 1, 2, 3, 5, 4])), lit(np.arange(400) % 4)
     result = run(*models, data=data, **CLEAN)
@@ -84,6 +91,20 @@ def test_near_copies_count_once_and_different_images_all_count(sample, side):
     # At 28 pixels, the lowest quality is far enough from the highest to count again if nothing between came first.
     assert 10 <= counted(Split(np.stack(copies), ten.labels.repeat(25))) <= (12 if side == 28 else 10)
     assert counted(sample.test[:500]) == 500
+
+
+def test_a_class_that_is_nearly_all_copies_withholds_the_pass():
+    rng, labels, shape = np.random.default_rng(0), np.arange(600) % 2, InputShape(channels=1, height=16, width=16)
+    pixels = rng.integers(100, size=(600, *shape.hwc))
+    pixels[labels == 1] = 150 + pixels[1] + rng.integers(3, size=(300, *shape.hwc))
+    graph = Graph(shape, 2)
+    graph.output = graph.add(
+        "MatMul", graph.add("Flatten", graph.add("GlobalAveragePool", "images")), np.float32([[0, 1]])
+    )
+    graph.output = graph.add("Add", graph.output, np.float32([0.5, 0]))
+    models = (subject(to_onnx(graph).SerializeToString()) for _ in range(2))
+    result = run(*models, data=Split(np.uint8(pixels), labels), **CLEAN)
+    assert (result.verdict, "class 1 are near copies" in result.candidates[0].reasons[0]) == ("inconclusive", True)
 
 
 def fragile(rounded=False):
@@ -122,6 +143,12 @@ def test_a_model_with_nothing_to_lose_is_judged_on_the_other_checks_and_not_atta
 def test_an_attack_that_the_user_asked_for_still_needs_something_to_lose(faint_data, options):
     result = run(fragile(), fragile(True), data=faint_data, effort="quick", **options)
     assert (result.verdict, "too little to lose" in result.candidates[0].reasons[0]) == ("inconclusive", True)
+
+
+def test_a_model_that_only_the_whole_audit_shows_to_have_nothing_to_lose_still_passes(faint_data, monkeypatch):
+    monkeypatch.setattr(trial, "is_fragile", lambda *_: False)
+    result = run(fragile(), fragile(True), data=faint_data, eps=None, effort="quick")
+    assert (result.verdict, result.terms.unattacked, result.samples) == ("pass", "fragile", 400)
 
 
 def test_a_chosen_eps_is_reported_with_what_it_really_left():

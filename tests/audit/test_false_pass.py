@@ -48,7 +48,7 @@ def pass_rate(population, samples, max_drop, trials=TRIALS):
             others = {"label": np.arange(len(kinds)) % 2, "clean": np.ones(len(kinds))}
             yield [others | {"adversarial": own} for own in scores]
 
-        found = compare(subjects, grow, terms, planned_sizes(10_000, samples), ClassList("ab", np.arange(2)))
+        found = compare(subjects, grow, terms, planned_sizes(10_000, samples), ClassList("ab", np.arange(2), 10_000))
         return found.judgements[subjects[1]].verdict
 
     return np.mean([audit() == "pass" for _ in range(trials)])

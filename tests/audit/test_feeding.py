@@ -63,6 +63,12 @@ def test_a_common_class_that_is_always_taken_for_a_rare_one_is_no_wrong_order(us
     use(nearest_colour(tmp_path / "model.onnx"), data=npz(patches(np.maximum(labels, 1)), labels))
 
 
+def test_a_class_that_is_mostly_taken_for_one_that_the_data_lacks_is_no_wrong_order(npz, tmp_path):
+    labels, file = np.arange(400) % 4, nearest_colour(tmp_path / "model.onnx")
+    data = npz(patches(np.where((labels == 0) & (np.arange(400) < 280), 5, labels)), labels)
+    assert audit(file, data=data, checks=["clean"]).reference.clean == 0.825
+
+
 def test_scores_that_are_not_numbers_are_named_as_such(npz, tmp_path):
     sound, broken = nearest_colour(tmp_path / "a.onnx"), nearest_colour(tmp_path / "b.onnx", scale=np.nan)
     options = {"data": npz(patches(labels := np.arange(60) % 6), labels), "checks": ["clean"]}

@@ -161,7 +161,7 @@ def test_a_few_images_on_which_the_attack_faltered_count_against_a_pass():
     reference.add(scores)
     candidate.add(scores | {"sign/twin only": 1.0 * (np.arange(500) < 8)})
     terms = check_options(eps=0.1, checks=["adversarial"]).terms
-    classes = ClassList("ab", np.arange(2))
+    classes = ClassList("ab", np.arange(2), 500)
     assert not list(about_the_attack("model", candidate))
     assert "faltered on 8 images" in judge(reference, candidate, terms, 0.05, [], classes).reasons[0]
     assert judge(candidate, candidate, terms, 0.05, [], classes).verdict == "pass"

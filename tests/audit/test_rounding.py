@@ -48,6 +48,11 @@ def test_it_works_under_every_threat(norm, eps, pixels):
     assert found.after["rounding"] < found.after["pgd"] - 0.5
 
 
+def test_errors_that_must_be_at_three_quarters_of_their_worst_are_found():
+    result = run(subject(sawtooth()), subject(sawtooth("quantized", most=0.2)), data=images(160), eps=EPS)
+    assert result.verdict == "fail"
+
+
 def test_rounding_that_cannot_close_the_lead_costs_nothing_and_passes():
     result = run(subject(sawtooth()), subject(sawtooth("quantized", most=0.05)), data=images(160), eps=EPS)
     assert (result.verdict, result.candidates[0].robust, result.candidates[0].within_reach) == ("pass", 1, 0)
@@ -65,7 +70,9 @@ def test_images_within_reach_when_the_budget_ends_count_as_lost_but_prove_no_fai
 def test_a_reference_that_only_counts_as_broken_helps_no_candidate_to_pass(monkeypatch):
     with_plan(monkeypatch, queries=((10, 30),))
     options = {"data": images(160, (0.02, 0.3)), "eps": EPS, "effort": "quick"}
-    drop = run(subject(sawtooth("quantized", most=0.2)), subject(sawtooth()), **options).candidates[0].drops
+    reference, exact, rounded = (subject(sawtooth(*given)) for given in [("quantized", 0.2), (), ("floored", 0.2)])
+    drop, both = (candidate.drops for candidate in run(reference, exact, rounded, **options).candidates)
+    assert both["adversarial"].upper > 0.3
     assert drop["adversarial"].mean < -0.3
     assert drop["adversarial"].upper > -0.1
 
@@ -97,7 +104,7 @@ def test_a_rounded_file_that_looks_more_robust_than_its_float_form_does_not_pass
 def test_the_twin_can_leave_its_rounding_out(rounder):
     twin, x = Twin(sawtooth(rounder)), torch.rand(8, 1, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(twin.unrounded(x), Twin(sawtooth())(x), atol=1e-4, rtol=0)
-    torch.testing.assert_close(twin.rippled(x, depth=1), twin(x))
+    torch.testing.assert_close(twin.rippled(x, depth=1, sharpness=2), twin(x))
     assert (twin(x) - twin.unrounded(x)).abs().max() > 0.05
 
 

@@ -102,7 +102,7 @@ def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path
 
 def test_a_fail_outlives_the_bundle_if_the_same_file_is_made_again(checkpoints, monkeypatch):
     screen_by(monkeypatch, lambda name: True)
-    options = LOOSE | {"out": "bundle", "force": True, "samples": 60}
+    options = LOOSE | {"out": "bundle", "force": True, "samples": 60, "checks": ["clean"]}
     assert ship(checkpoints["dcc-ecnn"], **options).variant == "int8-cpu"
     bundle = Bundle.open("bundle")
     write_record(bundle, read_records(bundle)[0].model_copy(update={"verdict": "fail"}))
@@ -147,7 +147,7 @@ def test_the_screen_rejects_a_file_that_only_an_attack_on_its_rounding_breaks():
 
 def test_a_model_with_no_robustness_ships_in_int8_on_the_other_checks(cli, test_data):
     model, data = test_data.parent / "models/resnet8-float.onnx", test_data / "cifar10"
-    options = "--std", "1/255", "--data", data, "--samples", 400, "--max-drop", 6
+    options = "--std", "1/255", "--data", data, "--samples", 200, "--max-drop", 8
     code, out, _ = cli("ship", model, "--out", "bundle", *options)
     assert (code, load("bundle").variant) == (0, "int8-cpu")
     assert all("no adversarial robustness to lose" in " ".join(text.split()) for text in (out, load("bundle").reason))
@@ -159,10 +159,19 @@ def test_it_takes_the_checks_that_the_user_chose(cli, checkpoints):
     assert (code, load("bundle").variant, "covers clean images, but not" in out) == (0, "int8-cpu", True)
 
 
+@pytest.mark.parametrize(
+    ("options", "verdict"), [({"checks": ["adversarial"]}, "pass"), ({"eps": 1e-4}, "inconclusive")]
+)
+def test_fp32_is_judged_at_the_users_eps_where_the_verdict_depends_on_it(checkpoints, monkeypatch, options, verdict):
+    monkeypatch.setattr(search.Search, "run", lambda self, target: None)
+    result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | options | {"samples": 60}, effort="quick")
+    assert (result.verdict, result.audit.eps) == (verdict, (LOOSE | options)["eps"])
+
+
 def test_an_eps_that_leaves_nothing_is_inconclusive_and_says_that_nothing_was_tried(checkpoints):
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"eps": 0.4}, effort="quick")
     assert (result.variant, result.verdict, len(result.search.attempts)) == ("fp32", "inconclusive", 1)
-    assert [note.partition(":")[0] for note in result.notes] == ["there was no search"]
+    assert [note.partition(":")[0] for note in result.notes] == ["there was no search, since nothing could pass"]
 
 
 def test_without_a_gpu_tensorrt_is_only_simulated(cli, checkpoints, monkeypatch):

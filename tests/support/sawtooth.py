@@ -18,6 +18,9 @@ ROUNDERS = {
         g.add("QuantizeLinear", x, *(grid := (np.full(SIDE**2, STEP), np.zeros(SIDE**2, np.uint8)))),
         *grid,
     ),
+    "cast": lambda g, x: g.add(
+        "Mul", g.add("Cast", g.add("Cast", g.add("Add", g.add("Div", x, STEP), f32(0.5)), to=6), to=1), STEP
+    ),
     "floored": lambda g, x: g.add("Mul", g.add("Floor", g.add("Add", g.add("Div", x, STEP), f32(0.5))), STEP),
 }
 

@@ -19,7 +19,7 @@ from ..runtime.records import METHOD
 from ..runtime.verdict import overall
 from ..runtime.words import printable
 from .breakdown import by_class, worst_class, worst_corruption
-from .budget import FRAGILE, chosen_eps, curve
+from .budget import curve
 from .classes import ClassList
 from .compare import Comparison, compare
 from .corruption import summarise
@@ -28,6 +28,7 @@ from .efforts import WORKAROUND
 from .journal import Journal
 from .lineup import Lineup
 from .measure import chunk_size, measure, twin_batch
+from .notes import notes_on
 from .options import Options
 from .result import AuditResult, Candidate, Measurement
 from .sampling import Chunk, Sampler, planned_sizes
@@ -110,6 +111,8 @@ class Session:
         corruptions = "CIFAR-10-C" if self._published else "re-created"
         devices = [str(subject.device) for subject in self._subjects if subject.twin and self._options.attacked]
         baseline = self._lineup.baseline
+        resumed = self.journal.resumed if self.journal else 0
+        notes = notes_on(self._lineup, self._asked, terms, self._sample, found.tallies, resumed)
         result = AuditResult(
             verdict=overall(judgement.verdict for judgement in found.judgements.values()),
             samples=self._sample.taken,
@@ -127,7 +130,7 @@ class Session:
             candidates=tuple(candidates),
             fp32_latency_ms=latencies[same.get(baseline, baseline)] if baseline else None,
             not_audited=self._lineup.not_audited,
-            notes=(*self._data_notes, *self._lineup.notes, *self._notes(found)),
+            notes=(*self._data_notes, *notes),
         )
         slower = (
             f"{row.name} is slower than fp32 here ({row.latency_ms:.2f} ms against {result.fp32_latency_ms:.2f} for "
@@ -206,30 +209,3 @@ class Session:
             corruption_errors=summarise(tally["cells"], reference["cells"]) if "cells" in tally else None,
             doubts=tuple(found.doubts[subject]),
         )
-
-    def _notes(self, found: Comparison) -> Iterator[str]:
-        sample, asked, terms = self._sample, self._asked, self._options.terms
-        chosen, reference = terms.eps is not None and asked.terms.eps is None, found.tallies[self._subjects[0]]
-        if terms.unattacked == "fragile":
-            yield FRAGILE
-        elif chosen and terms.norm == "linf" and self._lineup.trained_eps:
-            yield "eps is the one that the model was adversarially trained with; --eps sets another"
-        elif chosen:
-            yield chosen_eps(reference["adversarial"].mean())
-        if self._options.attacked and terms.pixels != asked.terms.pixels:
-            yield "a model takes integers, so every example was kept on the 8-bit grid"
-        if self._lineup.third_party:
-            yield "edgeproof did not train this model, so it is for you to keep its training images out of the data"
-        if sample.seen:
-            yield f"images left out because training or calibration used them: {sample.seen:,}"
-        if sample.copies:
-            yield f"images left out as copies or near copies of others: {sample.copies.total():,}"
-        if asked.samples is not None and sample.taken < asked.samples:
-            yield f"the data has only {sample.taken:,} of the {asked.samples:,} images asked for"
-        if self.journal and self.journal.resumed:
-            yield f"resumed: an interrupted run had measured {self.journal.resumed:,} of the images"
-        for subject, tally in found.tallies.items():
-            if tally.mean("worked round"):
-                yield f"the attack on {subject.name} showed signs of failing, so slower attacks were added"
-            if WITHIN_REACH in tally and (count := tally[WITHIN_REACH].sum()):
-                yield f"images counted as lost, since the attack on {subject.name} was still closing in: {count:,}"

@@ -48,11 +48,8 @@ def try_out(
             subject.lose_twin(error)
     if lineup.input_step:
         options = options.with_terms(pixels="uint8")
-    if compared and options.attack_is_optional and reference.twin:
-        progress("trying the reference", 0, 1)
-        if is_fragile(reference, sampler(), options.threat):
-            options = options.unattacked("fragile")
-        progress("trying the reference", 1, 1)
+    if compared and options.attack_is_optional and reference.twin and is_fragile(reference, sampler(), options.threat):
+        options = options.unattacked("fragile")
     if options.attacked and options.terms.eps is None and options.terms.norm == "linf":
         options = options.with_terms(eps=lineup.trained_eps)
     guide = next((subject for subject in subjects if subject.twin), None)

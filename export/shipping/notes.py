@@ -42,7 +42,7 @@ def outcome_notes(
     if winner == FP32 and (rejected := [a for a in search.attempts if a.outcome == "rejected" and a.name != FP32]):
         least = min(max(drop.mean for drop in attempt.drops.values()) for attempt in rejected)
         yield (
-            f"the search rejected every faster variant that it tried, so none was audited; the best of them lost "
+            f"the search rejected every faster variant that it tried, so none was audited; the best of them lost about "
             f"{100 * least:.1f} points, and a larger --max-drop or more --samples may let one through"
         )
     if turned_down and shipped != winner:

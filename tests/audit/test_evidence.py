@@ -33,7 +33,8 @@ def test_the_evidence_holds_each_images_strongest_example(copy_bundle, sample, t
     assert lengths[evidence["robust"] == 1].min() > eps / 2, "the unbroken ones have their strongest example too"
     for column, model in enumerate(result.models):
         answers = load(bundle, variant=evidence["models"][column]).logits(evidence["examples"][:, column]).argmax(1)
-        np.testing.assert_array_equal(answers == evidence["labels"], evidence["robust"][:, column])
+        within_reach = evidence["found_by"][:, column] == "within reach"
+        np.testing.assert_array_equal(answers == evidence["labels"], evidence["robust"][:, column] + within_reach)
         assert 0.1 < evidence["robust"][:, column].mean() == model.robust < model.clean
 
 
@@ -44,7 +45,9 @@ def test_uint8_examples_still_fool_the_served_model_once_saved_as_png(copy_bundl
     evidence = evidence_in(tmp_path / "out")
     changes = (evidence["examples"][:, 1] - evidence["images"].astype(int)).reshape(60, -1) / 255
     assert np.linalg.norm(changes, 2 if norm == "l2" else np.inf, axis=1).max() <= eps + 1e-6
-    broken = np.flatnonzero(evidence["robust"][:, 1] < evidence["clean"][:, 1])
+    broken = np.flatnonzero(
+        (evidence["robust"] < evidence["clean"])[:, 1] & (evidence["found_by"][:, 1] != "within reach")
+    )
     for row in broken:
         Image.fromarray(evidence["examples"][row, 1, ..., 0]).save(tmp_path / f"{row}.png")
     answers = load(bundle, variant="int8-cpu").logits([tmp_path / f"{row}.png" for row in broken]).argmax(1)

@@ -26,7 +26,7 @@ POPULATIONS = {
     "losses and gains": [(0.7, 1, 1), (0.24, 0, 0), (0.04, 1, 0), (0.02, 0, 1)],
     "random reference": [(0.7, 1, 1), (0.2, 0, 0), (0.06, 0.6, 0), (0.04, 0.6, 1)],
 }
-CASES = [("losses only", 200), ("losses only", None), ("losses and gains", 1000), ("random reference", 200)]
+CASES = [("losses only", 200), ("losses only", None), ("losses and gains", 1000)]
 if "EDGEPROOF_TRIALS" in os.environ:
     CASES = list(product(POPULATIONS, [50, 200, 1000, 10_000, None]))
 
@@ -61,6 +61,11 @@ def test_a_drop_at_the_limit_passes_at_most_5_percent_of_the_time(population, sa
     rate = pass_rate(POPULATIONS[population], samples, 2)
     print(f"\n{population}, {samples or 'a growing sample of'} images: {rate:.2%} of {TRIALS} audits passed")
     assert rate * TRIALS <= MOST_PASSES
+
+
+def test_it_seldom_passes_against_a_random_reference_either():
+    """Its scores take many values, which makes each bound slow, so it gets fewer trials."""
+    assert 300 * pass_rate(POPULATIONS["random reference"], 1000, 2, trials=300) <= stats.binom.ppf(0.99, 300, 0.05)
 
 
 def test_the_simulation_would_catch_a_rate_of_8_percent(monkeypatch):

@@ -1,5 +1,7 @@
 """Each of the twin's operators against ONNX Runtime."""
 
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,8 +9,10 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from edgeproof.audit import Twin
+from edgeproof.audit.twin.grid import rippled
 from edgeproof.audit.twin.nodes import _FUSED
 from edgeproof.audit.twin.operators import OPERATORS
+from edgeproof.audit.twin.relax import leaking
 
 RNG = np.random.default_rng(0)
 X = "images"
@@ -206,8 +210,8 @@ def test_an_operator_matches_onnx_runtime(tested):
     model, output = build(tested)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {X: IMAGE})
     program, images = Twin(model, output=output, device="cpu")._program, torch.tensor(IMAGE, requires_grad=True)
-    for relaxed in (False, True):
-        found = program.run({X: images}, output, relaxed=relaxed)
+    for adjust in (None, leaking, partial(rippled, 1, 2)):
+        found = program.run({X: images}, output, adjust)
         assert found.shape == expected.shape
         # A fused kernel may round a tie the other way.
         np.testing.assert_allclose(found.detach(), expected, atol=1 if "QLinear" in tested[0] else 2e-5, rtol=1e-4)

@@ -75,7 +75,7 @@ def test_the_summary_keeps_names_as_text(audited):
     [
         ({"reference": None}, "nothing to compare it with"),
         ({"reference": None, "checks": ["corruption"], "effort": "standard"}, "Hardest corruption"),
-        ({"checks": ["clean"], "max_drop": 10, "samples": 200}, "with no attacks"),
+        ({"checks": ["clean"], "max_drop": 10, "samples": 200}, "but not corrupted images or attacks"),
         ({"eps": 0}, "below 1/255"),
         ({"norm": "l2", "eps": 0.5, "samples": 1}, "Length of the change"),
     ],

@@ -186,7 +186,7 @@ def _audit_winner(
 ) -> tuple[AuditResult, AuditResult | None]:
     """No runner-up gets an audit: trying one after another would find a pass by chance.
 
-    `spare_fp32` leaves out the eps for it, so that a copy of the reference costs no attack.
+    `spare_fp32` leaves out the attack on it, which a copy of the reference does not need.
     """
     first = None if winner == FP32 else run(variants=[winner], out=folder)
     if first and first.verdict == "pass" and not first.slower_than_fp32 and not first.warnings:
@@ -195,4 +195,5 @@ def _audit_winner(
         (aside := folder / TURNED_DOWN_FOLDER).mkdir(exist_ok=True)
         for name in AUDIT_FILES:
             (folder / name).replace(aside / name)
-    return (partial(run, eps=None) if spare_fp32 else run)(variants=[FP32], out=folder), first
+    checks = [check for check in run.keywords["checks"] if not (spare_fp32 and check == "adversarial")]
+    return run(variants=[FP32], checks=checks, out=folder), first

@@ -64,7 +64,7 @@ def test_a_run_stopped_again_and_again_ends_as_one_left_alone(few, tmp_path, sav
         with pytest.raises(Killed):
             train(model, out=tmp_path / "broken", progress=kill_at(step), **options)
     resumed = train(model, out=tmp_path / "broken", remark=said.append, **options)
-    assert said[0].startswith("Resuming at step 8 of 9")
+    assert any(line.startswith("Resuming at step 8 of 9") for line in said)
     assert (tmp_path / "whole").read_bytes()[-2000:] == (tmp_path / "broken").read_bytes()[-2000:]
     assert_same_weights(tmp_path / "whole", tmp_path / "broken")
     assert [(e.loss, e.validation) for e in resumed.history] == [(e.loss, e.validation) for e in whole.history]

@@ -38,10 +38,10 @@ def try_out(
             reference.name, reference.engine, lambda n: ((c := draw(n)).pixels, c.labels.numpy()), lineup.classes
         )
     compared = len(lineup.subjects) > 1
-    if compared and len(subjects) == 1 and options.terms.checks != ("adversarial",):
-        # A copy of the reference cannot lose, so the attack is only for a user who wants the figure at a known eps.
-        if lineup.in_vain or not options.attacked or (options.attack_is_optional and not lineup.trained_eps):
-            options = options.unattacked("identical")
+    # A copy of the reference cannot lose, so an attack is only for a user who wants the figure at a known eps.
+    unwanted = lineup.in_vain or not options.attacked or (options.attack_is_optional and not lineup.trained_eps)
+    if compared and len(subjects) == 1 and unwanted and options.terms.checks != ("adversarial",):
+        options = options.unattacked("identical")
     for subject in subjects:
         try:
             if subject.twin and options.attacked:

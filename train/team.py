@@ -1,5 +1,6 @@
 """The processes that train together: one, or those that `torchrun` started."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -79,5 +80,6 @@ def assemble(device_name: str | None) -> Iterator[Team]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     yield Team(device, distributed.get_rank(), distributed.get_world_size())
+    gc.collect()  # A dead wrapper could keep the group's threads running while Python exits, which can abort it.
     # Not after an error: it could wait for the others, whom torchrun stops once this process has ended.
     distributed.destroy_process_group()

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime.errors import InputError
-from ..runtime.images import Pixels, fit, fit_all, read_image
+from ..runtime.images import Pixels, fit_all, read_all, stored_shape
 from ..runtime.schema import DataUse, InputShape
+from ..runtime.threads import in_threads
 from ..runtime.words import first_few
 from .matching import AMBIGUOUS, is_number, is_unnamed, positions
 
@@ -69,19 +70,13 @@ class Split:
     def pixels(self, shape: InputShape) -> Pixels:
         """The images as a model of that input shape sees them."""
         check_size(f"{len(self):,} images of {shape.width}x{shape.height}", len(self) * int(np.prod(shape.hwc)))
-        if self.items.dtype != object:
-            return fit_all(self.items, shape)
-        pixels = np.empty((len(self), *shape.hwc), np.uint8)
-        for index, file in enumerate(self.items):
-            pixels[index] = fit(read_image(file), shape)
-        return pixels
+        return read_all(self.items.tolist(), shape) if self.items.dtype == object else fit_all(self.items, shape)
 
     def native_shapes(self) -> set[tuple[int, int, int]]:
         """The (height, width, channels) of the images as stored, judged from a sample if they are files."""
         if self.items.dtype != object:
             return {self.items.shape[1:]}
-        images = map(read_image, self.items[self.order(0)[:100]])
-        return {(image.height, image.width, len(image.getbands())) for image in images}
+        return set(in_threads(stored_shape, self.items[self.order(0)[:100]].tolist()))
 
     def common_shape(self) -> tuple[int, int, int] | None:
         """The native shape, if there is only one."""

@@ -105,7 +105,7 @@ def _read_shape(
         raise InputError(f"--resize must be from the model's size, {max(height, width)}, to {MAX_SIDE}")
     shape, own = InputShape(channels=1 if channels == 1 else 3, height=height, width=width), recorded_shape(file.model)
     changes = {name: value for name, value in given.items() if name in ("resize", "interpolation")}
-    changes |= {"stretch": False} if resize else {}
+    changes |= {"reduces_jpegs": True} | ({"stretch": False} if resize else {})
     return (own if own and own.chw == shape.chw else shape).model_copy(update=changes), layout, dims
 
 

@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from pillow_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageOps
 
 from .colour import as_shown, in_mode
-from .errors import InputError, reading
+from .decoding import FORMAT_NAMES, Decoded, decoded
+from .errors import InputError
 from .schema import InputShape
+from .threads import in_threads
 
 __all__ = [
     "DESKTOP_LITTER", "FORMAT_NAMES", "Batch", "Pixels", "as_pixels", "fit", "fit_all", "is_image_file", "is_stray",
-    "read_image", "to_batch",
+    "read_all", "stored_shape", "to_batch",
 ]  # fmt: skip
 
 Pixels = NDArray[np.uint8]
@@ -27,18 +30,17 @@ Batch = NDArray[np.float32]
 OneImage = NDArray[Any] | Image.Image | str | os.PathLike[str]
 Images = OneImage | Sequence[OneImage]
 
-MAX_PIXELS = 80_000_000
 DESKTOP_LITTER = (".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini")
-FORMAT_NAMES = "JPEG, PNG, HEIC, AVIF, WebP, TIFF, BMP, GIF and PPM"
 
-register_heif_opener()
-# Named one by one because some of Pillow's other decoders hand the file to an outside program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "HEIF")
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tif", ".tiff"}
 _SUFFIXES |= {".webp", ".avif", ".heic", ".heif", ".hif"}
 _CHANNEL_COUNTS = (1, 3, 4)
 _MOST_SCALED = 16
 """An image that is more times as long as it is wide could fill the memory if it were scaled whole."""
+_OVERSAMPLING = 2
+"""A reduced JPEG keeps this many times the side that it is scaled to, so the model's own filter still shapes it."""
+_LIGHT_FILE = 8_000
+"""A file of fewer bytes takes less time to decode than to hand to a thread."""
 
 
 def is_stray(path: Path) -> bool:
@@ -50,40 +52,64 @@ def is_image_file(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and not is_stray(path)
 
 
-def read_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
-    """Decode a file into an upright 8-bit grey or RGB image."""
-    name = name or str(file)
-    with reading(name, "an image that can be read"), _opened(file) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(f"{name} is {image.width}x{image.height}: the limit is {MAX_PIXELS:,} pixels")
-        ImageOps.exif_transpose(image, in_place=True)  # A photo is large, so it is copied only where it must be.
-        return as_shown(image, name)
+def read_fitted(file: Path | BinaryIO, shape: InputShape, name: str | None = None) -> Pixels:
+    """A file as a model of that input shape sees it. Returns HWC."""
+    reduces = shape.reduces_jpegs and shape.interpolation != "nearest"  # That one picks pixels, and averages none.
+    least_side = _OVERSAMPLING * max(shape.resize or 0, shape.height, shape.width) if reduces else None
+    with decoded(file, name, least_side=least_side) as photo:
+        return _fitted(photo, shape)
 
 
-def _opened(file: Path | BinaryIO) -> Image.Image:
-    try:
-        return Image.open(file, formats=_FORMATS)
-    except UnidentifiedImageError:  # Pillow's message only repeats the file's name.
-        raise ValueError(f"those are {FORMAT_NAMES}, and a TIFF with float or 32-bit pixels must be grey") from None
+def read_all(files: Sequence[Path], shape: InputShape) -> Pixels:
+    pixels = np.empty((len(files), *shape.hwc), np.uint8)
+    for index, image in enumerate(in_threads(partial(read_fitted, shape=shape), files, light=_are_light(files))):
+        pixels[index] = image
+    return pixels
+
+
+def stored_shape(file: Path) -> tuple[int, int, int]:
+    """Its height, width and channels, as a viewer shows it."""
+    with decoded(file, least_side=1) as photo:
+        return photo.size[1], photo.size[0], len(photo.image.getbands())
+
+
+def _are_light(images: Sequence[OneImage]) -> bool:
+    """Whether they are in memory already, or are files whose first is tiny."""
+    files = [Path(image) for image in images if isinstance(image, (str, os.PathLike))]
+    with suppress(OSError, ValueError):  # Reading it will say what is wrong.
+        return not 0 < len(files) == len(images) or files[0].stat().st_size < _LIGHT_FILE
+    return True
 
 
 def fit(image: Image.Image, shape: InputShape) -> Pixels:
     """Convert, scale and centre-crop one image. Returns HWC."""
-    converted = in_mode(image, "L" if shape.channels == 1 else "RGB")
-    return np.asarray(_scaled_and_cropped(converted, shape)).reshape(shape.hwc)
+    return _fitted(Decoded(image, image.size), shape)
 
 
-def _scaled_and_cropped(image: Image.Image, shape: InputShape) -> Image.Image:
+def _fitted(photo: Decoded, shape: InputShape) -> Pixels:
+    image = in_mode(photo.image, "L" if shape.channels == 1 else "RGB")
     size, method = (shape.width, shape.height), Image.Resampling[shape.interpolation.upper()]
-    if shape.resize is None or (image.size == size and not shape.cropping):
-        return image.resize(size, method) if shape.stretch else ImageOps.fit(image, size, method)
-    scaled = np.full(2, shape.resize) if shape.stretch else np.array(image.size) * shape.resize // min(image.size)
-    corner = (np.floor if shape.cropping == "transformers" else np.rint)((scaled - size) / 2)
-    box = np.concatenate([corner, corner + size])
-    if shape.cropping and scaled.prod() <= _MOST_SCALED * shape.resize**2:
-        return image.resize(tuple(scaled.tolist()), method).crop(tuple(box))
-    # Without scaling the part that is cut off. That moves a few pixels by one grey level.
-    return image.resize(size, method, tuple(box * np.tile(image.size, 2) / np.tile(scaled, 2)))
+    scaled, window = _window(photo.size, shape)
+    if photo.reduction == 1 and (shape.resize is None or (image.size == size and not shape.cropping)):
+        image = image.resize(size, method) if shape.stretch else ImageOps.fit(image, size, method)
+    elif photo.reduction == 1 and shape.cropping and scaled.prod() <= _MOST_SCALED * (shape.resize or 0) ** 2:
+        image = image.resize(tuple(scaled.tolist()), method).crop(tuple(window))
+    else:  # Without scaling the part that is cut off. That moves a few pixels by one grey level.
+        box = window * np.tile(photo.size, 2) / np.tile(scaled, 2) / photo.reduction + np.tile(photo.corner, 2)
+        image = image.resize(size, method, tuple(box.clip(0, np.tile(image.size, 2))))
+    return np.asarray(image).reshape(shape.hwc)
+
+
+def _window(own: tuple[int, int], shape: InputShape) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The width and height to which an image is scaled, and the box that is then cut from its centre."""
+    size = np.array([shape.width, shape.height])
+    if shape.resize is None:
+        scaled = size if shape.stretch else np.array(own) * (size / own).max()
+        corner = (scaled - size) / 2
+    else:
+        scaled = np.full(2, shape.resize) if shape.stretch else np.array(own) * shape.resize // min(own)
+        corner = (np.floor if shape.cropping == "transformers" else np.rint)((scaled - size) / 2)
+    return scaled, np.concatenate([corner, corner + size])
 
 
 def fit_all(pixels: Pixels, shape: InputShape) -> Pixels:
@@ -132,7 +158,8 @@ def batches(images: Images, shape: InputShape, size: int) -> Iterator[Batch]:
         images = [images]
     if isinstance(images, Sequence):
         for start in range(0, len(images), size):
-            yield np.concatenate([_prepare_one(image, shape) for image in images[start : start + size]])
+            part = images[start : start + size]
+            yield np.concatenate(list(in_threads(partial(_prepare_one, shape=shape), part, light=_are_light(part))))
         return
     stack = _as_stack(np.asarray(images), shape)
     for start in range(0, len(stack), size):
@@ -141,7 +168,7 @@ def batches(images: Images, shape: InputShape, size: int) -> Iterator[Batch]:
 
 def _prepare_one(image: OneImage, shape: InputShape) -> Batch:
     if isinstance(image, (str, os.PathLike)):
-        return to_batch(fit(read_image(Path(image)), shape)[None])
+        return to_batch(read_fitted(Path(image), shape)[None])
     if isinstance(image, Image.Image):
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # Not otherwise: a copy loses a TIFF's tags.
             image = ImageOps.exif_transpose(image)

@@ -23,7 +23,7 @@ _KIND = "an edgeproof checkpoint"
 
 
 class CheckpointInfo(Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     model: ModelConfig
     input: InputShape
     classes: tuple[str, ...] = Field(min_length=2)

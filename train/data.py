@@ -123,6 +123,7 @@ def _input_shape(split: Split, size: int | None) -> InputShape:
     elif other_sizes or max(height, width) > _LARGEST_NATIVE_SIDE:
         height = width = _DEFAULT_SIDE
     try:
-        return InputShape(channels=1 if all(shape[2] == 1 for shape in shapes) else 3, height=height, width=width)
+        channels = 1 if all(shape[2] == 1 for shape in shapes) else 3
+        return InputShape(channels=channels, height=height, width=width, reduces_jpegs=True)
     except ValidationError as error:
         raise InputError(describe(error)) from error

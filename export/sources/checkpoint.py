@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from ...datasets import NAMES
 from ...graph import NewClassifier
 from ...runtime.bundle import sha256
 from ...runtime.engines import Engine, Logits
@@ -43,6 +44,8 @@ class CheckpointSource(Source):
         checkpoint = load_checkpoint(file)
         info, self._model, self.fingerprints = checkpoint.info, checkpoint.model, checkpoint.fingerprints
         self.name, self.shape, self.classes, self.training = info.model.name, info.input, info.classes, info.training
+        if info.training.source in NAMES:  # No fingerprint is of a JPEG, whichever release trained it.
+            self.shape = info.input.model_copy(update={"reduces_jpegs": True})
         self.sha256, self.adversarial_eps = sha256(file.read_bytes()), info.recipe.adversarial
         self._random, self._targets = paths == "random", targets
         if reason := why_not_exportable(info.model):

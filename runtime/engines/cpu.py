@@ -2,8 +2,7 @@
 
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,8 +10,9 @@ import numpy as np
 from ..errors import missing_extra
 from ..images import Batch
 from ..paths import EulerPath
+from ..threads import cores, pool
 from .base import Backend, EngineIdentity, Logits
-from .processor import cores, largest_batch, processor_name
+from .processor import largest_batch, processor_name
 
 _FEWEST_TO_SHARE = 4
 _PIECE = 8
@@ -46,7 +46,7 @@ class CpuEngine(Backend):
         feeds = {} if path is None else {"path": path}
         if self._model is None or len(images) < max(_FEWEST_TO_SHARE, self._threads):
             return self._session.run(["logits"], feeds | {"images": images})[0]
-        session, pool = self._one_thread_session, _pool(os.getpid(), self._threads - 1)
+        session, others = self._one_thread_session, pool(self._threads - 1)
 
         size = min(_PIECE, math.ceil(len(images) / self._threads))
         starts, logits = iter(range(0, len(images), size)), np.empty((len(images), self.classes), np.float32)
@@ -56,7 +56,7 @@ class CpuEngine(Backend):
                 piece = slice(start, start + size)
                 logits[piece] = session.run(["logits"], feeds | {"images": images[piece]})[0]
 
-        helpers = [pool.submit(work) for _ in range(self._threads - 1)]
+        helpers = [others.submit(work) for _ in range(self._threads - 1)]
         work()
         for helper in helpers:
             helper.result()
@@ -102,9 +102,3 @@ def import_onnxruntime(extra: str = "cpu") -> Any:
     except ModuleNotFoundError as error:
         raise missing_extra("onnxruntime", extra) from error
     return onnxruntime
-
-
-@cache
-def _pool(process: int, workers: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork inherits no threads."""
-    return ThreadPoolExecutor(workers)

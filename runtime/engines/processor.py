@@ -1,7 +1,6 @@
 """What the backends that run on the processor need to know of it."""
 
 import hashlib
-import os
 import platform
 from functools import cache
 from pathlib import Path
@@ -13,10 +12,6 @@ _BATCH_PIXELS = 8 * 224 * 224
 
 def largest_batch(height: int, width: int) -> int:
     return max(1, min(_MAX_BATCH, _BATCH_PIXELS // (height * width)))
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

@@ -16,8 +16,9 @@ from starlette.routing import Route
 
 from ..classifier import Classifier
 from ..errors import InputError, reading
-from ..images import Batch, fit, read_image, to_batch
+from ..images import Batch, read_fitted, to_batch
 from ..probes import probe_images
+from ..threads import MOST_THREADS, cores
 from .batcher import Answer, Batcher, UnavailableError
 from .gate import refusal
 from .hangup import while_connected
@@ -34,7 +35,7 @@ class Endpoints:
     def __init__(self, name: str, classifier: Classifier, batcher: Batcher, metrics: Metrics) -> None:
         self._name, self._classifier, self._batcher, self._metrics = name, classifier, batcher, metrics
         self._facts = facts_of(classifier)
-        self._decoder = ThreadPoolExecutor(1, "decoder")  # A small file can unpack to a large image: one at a time.
+        self._decoder = ThreadPoolExecutor(min(cores(), MOST_THREADS), "decoder")
         self._decoding = 0
 
     def app(self) -> Starlette:
@@ -99,7 +100,7 @@ class Endpoints:
             raise HTTPException(404, f"this server has one model: {self._name}, version 1")
 
     def _decode(self, file: io.BytesIO) -> Batch:
-        return to_batch(fit(read_image(file, "the upload"), self._classifier.input)[None])
+        return to_batch(read_fitted(file, self._classifier.input, "the upload")[None])
 
     async def _run_file(self, content: bytes) -> Answer:
         if self._decoding >= self._batcher.max_queue:

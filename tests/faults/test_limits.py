@@ -33,10 +33,10 @@ READ = """
 import pathlib, sys
 from edgeproof.datasets import load_dataset
 from edgeproof.runtime import InputError
-from edgeproof.runtime.images import read_image
+from edgeproof.runtime.images import stored_shape
 cap()
 try:
-    (read_image if sys.argv[1].endswith(".png") else load_dataset)(pathlib.Path(sys.argv[1]))
+    (stored_shape if sys.argv[1].endswith(".png") else load_dataset)(pathlib.Path(sys.argv[1]))
 except InputError as error:
     print(error)
 """

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
 from fields import within
 
 from edgeproof.runtime import Bundle, load
 from edgeproof.runtime.records import interface_digest, read_records
 from edgeproof.runtime.verify import verify
+from edgeproof.train import load_checkpoint
 
 V2 = Path(__file__).parent / "v2"
 BUNDLES = sorted(file.parent for file in V2.glob("*/manifest.json"))
@@ -37,3 +39,11 @@ def test_a_photo_is_scaled_fed_and_answered_as_the_original_did():
 def test_the_evidence_replays_as_agreement(tmp_path):
     result = verify(shutil.copytree(V2 / "bundle", tmp_path / "b"), evidence=V2 / "evidence.npz", variants=["fp32"])
     assert (result.terms.measure, result.variants[0].clean, result.variants[0].replayed) == ("agreement", 1, 0.375)
+
+
+def test_the_checkpoint_opens_with_every_field():
+    with safetensors.safe_open(V2 / "model.safetensors", "pt") as file:
+        written = json.loads(file.metadata()["edgeproof"])
+    checkpoint = load_checkpoint(V2 / "model.safetensors")
+    assert within(written, checkpoint.info.model_dump(mode="json"))
+    assert (checkpoint.info.format_version, checkpoint.info.input.reduces_jpegs) == (2, True)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from edgeproof.runtime import InputError, InputShape
-from edgeproof.runtime.images import batches, read_image
+from edgeproof.runtime.images import batches, read_fitted, stored_shape
 
 BUNDLE = Path(__file__).parent.parent / "formats/v1/bundle"
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -105,7 +105,7 @@ def test_a_grey_profile_is_converted_before_the_image_is_laid_over_white(tmp_pat
     linear = np.stack([np.full_like(RAMP, 55), RAMP], -1)
     Image.fromarray(linear).save(tmp_path / "a.png", icc_profile=profile([1]))
     assert np.abs(seen(tmp_path / "a.png", 1) - (255 - RAMP / 255 * 127)).max() <= 1
-    assert read_image(tmp_path / "a.png").mode == "L"
+    assert stored_shape(tmp_path / "a.png") == (16, 16, 1)
 
 
 @pytest.mark.parametrize(
@@ -116,9 +116,9 @@ def test_a_grey_profile_is_converted_before_the_image_is_laid_over_white(tmp_pat
 def test_a_profile_with_nothing_to_convert_costs_no_pass_over_the_image(embedded, monkeypatch):
     pixels = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", icc_profile=embedded)
-    read_image(file)
+    read_fitted(file, shape := InputShape(channels=3, height=16, width=16))
     monkeypatch.delattr(ImageCms.ImageCmsTransform, "apply")
-    np.testing.assert_array_equal(read_image(file), pixels)
+    np.testing.assert_array_equal(read_fitted(file, shape), pixels)
 
 
 @pytest.mark.parametrize(
@@ -175,4 +175,4 @@ def test_a_tiff_whose_white_is_unclear_is_refused_by_name(tmp_path, values, caus
         kind = {"bits": 8 * values.itemsize, "floats": values.dtype.kind == "f"}
         tiff(tmp_path / "scan.tif", values.tobytes(), samples=3, photometric=2, **kind)
     with pytest.raises(InputError, match=rf"scan\.tif .*{cause}"):
-        read_image(tmp_path / "scan.tif")
+        stored_shape(tmp_path / "scan.tif")

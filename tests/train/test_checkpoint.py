@@ -35,6 +35,6 @@ def test_other_weights_and_later_formats_are_told_apart_from_damage(tmp_path):
     safetensors.torch.save_file({"weight": torch.zeros(1)}, tmp_path / "other")
     with pytest.raises(InputError, match="not written by `edgeproof train`"):
         load_checkpoint(tmp_path / "other")
-    safetensors.torch.save_file({"weight": torch.zeros(1)}, tmp_path / "later", {"edgeproof": '{"format_version": 2}'})
-    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+    safetensors.torch.save_file({"weight": torch.zeros(1)}, tmp_path / "later", {"edgeproof": '{"format_version": 3}'})
+    with pytest.raises(InputError, match=r"format version 3.*upgrade"):
         load_checkpoint(tmp_path / "later")

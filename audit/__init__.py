@@ -4,6 +4,7 @@ from .labelling import model_labelled
 from .models.feeding import check_feeding
 from .models.model import ModelUnderTest
 from .options import ALL_CHECKS, Options, check_options
+from .processes import torchrun_processes
 from .report.outputs import AUDIT_FILES, REPORT_FILE, check_outside, unused_folder
 from .result import AuditResult, Measurement
 from .run import audit
@@ -15,5 +16,5 @@ from .verdict.enough import fewest_for_a_pass, too_few_for_a_pass
 __all__ = [
     "ALL_CHECKS", "AUDIT_FILES", "REPORT_FILE", "AuditResult", "ClassList", "Measurement", "ModelUnderTest", "Options",
     "Sampler", "Screen", "Screening", "audit", "check_feeding", "check_options", "check_outside", "chunk_size",
-    "fewest_for_a_pass", "model_labelled", "too_few_for_a_pass", "unused_folder",
+    "fewest_for_a_pass", "model_labelled", "too_few_for_a_pass", "torchrun_processes", "unused_folder",
 ]  # fmt: skip

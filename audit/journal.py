@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +24,23 @@ class Journal:
         self.resumed = 0
         """How many images an earlier run had measured."""
 
-    def recall_or(self, chunk: Chunk, measure: Callable[[], Sequence[Results]]) -> Sequence[Results]:
-        shared = {"indices": chunk.indices, "images": chunk.pixels, "labels": chunk.labels.numpy()}
-        file = self._folder / f"{hashlib.sha256(b''.join(a.tobytes() for a in shared.values())).hexdigest()[:32]}.npz"
-        self._files.append(file)
+    def recall(self, chunk: Chunk) -> Sequence[Results]:
+        """Each model's results. Nothing, if the chunk was not kept or its file is damaged."""
         try:
-            with file.open("rb") as stream, np.load(stream) as saved:
+            with (file := self._file(chunk)).open("rb") as stream, np.load(stream) as saved:
                 names = [[key for key in saved if key.startswith(f"{n}:")] for n in range(self._models)]
                 measured = [Results.from_arrays({key.partition(":")[2]: saved[key] for key in own}) for own in names]
-            self.resumed += len(chunk)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # Not there yet, or damaged: measure it again.
-            measured = measure()
-            arrays: Any = {
-                f"{n}:{key}": rows for n, own in enumerate(measured) for key, rows in own.as_arrays().items()
-            }
-            with replacing(file) as stream:
-                np.savez(stream, **shared, **arrays)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return ()
+        self._files.append(file)
+        self.resumed += len(chunk)
         return measured
+
+    def keep(self, chunk: Chunk, measured: Sequence[Results]) -> None:
+        arrays: Any = {f"{n}:{key}": rows for n, own in enumerate(measured) for key, rows in own.as_arrays().items()}
+        with replacing(file := self._file(chunk)) as stream:
+            np.savez(stream, indices=chunk.indices, images=chunk.pixels, labels=chunk.labels.numpy(), **arrays)
+        self._files.append(file)
 
     def indices(self) -> NDArray[np.int64]:
         return np.concatenate(list(self._read("indices")))
@@ -55,6 +55,9 @@ class Journal:
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _file(self, chunk: Chunk) -> Path:
+        return self._folder / f"{chunk.digest}.npz"
 
     def _read(self, name: str) -> Iterator[NDArray[Any]]:
         for file in self._files:

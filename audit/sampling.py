@@ -1,5 +1,6 @@
 """Which images an audit uses, and how many."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,9 +46,15 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.indices)
 
-    @cached_property
+    @property
     def images(self) -> Tensor:
+        """Made anew each time, since they take four times the memory."""
         return torch.from_numpy(to_batch(self.pixels))
+
+    @cached_property
+    def digest(self) -> str:
+        parts = self.indices, self.pixels, self.labels.numpy()
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()[:32]
 
 
 class Sampler:

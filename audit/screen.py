@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
@@ -128,7 +129,7 @@ class Screen:
     def disturbance(self, model: ModelUnderTest, exact: ModelUnderTest) -> float:
         """How far two models' margins differ on adversarial and corrupted images. It needs no attack of its own."""
         part, path = self.parts[0], exact.draw_path()
-        sets = [part.examples, *part.corrupted[:1]]
+        sets = [part.examples, *(copy.images for copy in part.copies[:1])]
         images, labels = torch.cat(sets).numpy(), part.chunk.labels.repeat(len(sets))
         ours, theirs = (margin(torch.from_numpy(s.engine.run(images, path)), labels) for s in (model, exact))
         return float((ours - theirs).abs().mean().nan_to_num(math.inf))
@@ -154,17 +155,23 @@ class _Part:
     reference: ModelUnderTest
     chunk: Chunk
     options: Options
-    corrupted: Sequence[Tensor]
-    examples: Tensor
+    copies: Sequence[Chunk]
+    """The corrupted ones."""
+    attacked: Tensor | None
     scores: _Scored
 
     @classmethod
     def of(cls, reference: ModelUnderTest, chunk: Chunk, options: Options) -> "_Part":
-        copies = range(_COPIES * ("corruption" in options.terms.checks))
-        corrupted = [corrupted_copies(chunk.pixels, np.random.default_rng([n, *chunk.indices])) for n in copies]
-        examples = _attack(reference, chunk, options.threat, [])[0] if options.attacked else chunk.images
-        part = cls(reference, chunk, options, corrupted, examples, {})
-        return replace(part, scores=part._score(reference, examples))
+        count = _COPIES * ("corruption" in options.terms.checks)
+        rngs = (np.random.default_rng([n, *chunk.indices]) for n in range(count))
+        copies = [replace(chunk, pixels=corrupted_copies(chunk.pixels, rng)) for rng in rngs]
+        attacked = _attack(reference, chunk, options.threat, [])[0] if options.attacked else None
+        part = cls(reference, chunk, options, copies, attacked, {})
+        return replace(part, scores=part._score(reference, part.examples))
+
+    @property
+    def examples(self) -> Tensor:
+        return self.chunk.images if self.attacked is None else self.attacked
 
     def compare(self, model: ModelUnderTest) -> tuple[_Scored, _Scored]:
         """The reference's scores and the model's. As in the audit, each also meets the other's examples."""
@@ -186,13 +193,21 @@ class _Part:
 
     def expected_drops(self, model: ModelUnderTest) -> _Scored:
         """What its other answers cost if the reference's probabilities are right. Labels flatter the reference."""
+        drops = _Scored()
+        for check, sets in self._chances.items():
+            rows = np.arange(len(self.chunk))
+            drops[check] = np.mean([p.max(axis=1) - p[rows, model.answers(each.images)] for each, p in sets], axis=0)
+        return drops
 
-        def cost(images: Tensor) -> Scores:
-            chances = unsaturated(self.reference.engine.run(images.numpy())).softmax(dim=1).numpy()
-            return chances.max(axis=1) - chances[np.arange(len(images)), model.answers(images)]
+    @cached_property
+    def _chances(self) -> dict[Check, list[tuple[Chunk, NDArray[np.float32]]]]:
+        """The clean and the corrupted images, with the reference's probabilities for them."""
 
-        sets: dict[Check, Sequence[Tensor]] = {"clean": [self.chunk.images], "corruption": self.corrupted}
-        return {check: np.mean(list(map(cost, sets[check])), axis=0) for check in sets if check in self.scores}
+        def chances(chunk: Chunk) -> NDArray[np.float32]:
+            return unsaturated(self.reference.engine.run(chunk.images.numpy())).softmax(dim=1).numpy()
+
+        sets: dict[Check, Sequence[Chunk]] = {"clean": [self.chunk], "corruption": self.copies}
+        return {check: [(each, chances(each)) for each in sets[check]] for check in sets if check in self.scores}
 
     def _score(self, model: ModelUnderTest, examples: Tensor) -> _Scored:
         labels, checks, scores = self.chunk.labels, self.options.terms.checks, _Scored()
@@ -201,7 +216,7 @@ class _Part:
         if "adversarial" in checks:
             scores["adversarial"] = model.score(examples, labels)
         if "corruption" in checks:
-            scores["corruption"] = np.mean([model.score(copy, labels, rounds=1) for copy in self.corrupted], axis=0)
+            scores["corruption"] = np.mean([model.score(copy.images, labels, rounds=1) for copy in self.copies], axis=0)
         return scores
 
 

@@ -1,33 +1,50 @@
-"""Trying the models on a few images first: are they fed rightly, how long will it take, and can twins be trusted?"""
+"""Trying the models on a few images first: are they fed rightly, can twins be trusted, and how long will it take?"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from ..datasets import CifarC
 from ..graph import UnsupportedError, twin_batch
 from ..runtime.errors import InputError
 from ..runtime.progress import Progress, Remark
 from .attacks.budget import INPUT_STEP, about_the_eps, halving_eps, with_known_eps
 from .checks import Job, seconds_an_image
+from .forecast import Forecast
 from .models.feeding import check_feeding
 from .models.lineup import Lineup
 from .models.model import ModelUnderTest, originals
 from .models.twin_doubts import about_the_twin
 from .options import Options
 from .sampling import Chunk, Sampler, chunk_size
+from .verdict.classes import ClassList
+
+
+@dataclass(frozen=True)
+class Trial:
+    untried: Sequence[ModelUnderTest]
+    models: Sequence[ModelUnderTest]
+    options: Options
+    images: Sampler
+    sizes: Sequence[int]
+    expected: int
+    """Roughly how many of the images the model has not seen. Only for telling the user how far there is to go."""
+    classes: ClassList
+    published: CifarC | None
+    forecast: Forecast
 
 
 def try_out(
     lineup: Lineup,
     sample: Sampler,
     options: Options,
-    sizes: Sequence[int],
-    expected: int,
+    first_size: int,
+    forecast: Forecast,
     progress: Progress,
     remark: Remark,
 ) -> tuple[list[ModelUnderTest], Options]:
     """The models with what it found of them, and the options with their terms settled."""
     same, compared = originals(lineup.models), len(lineup.models) > 1
-    reference, timed = lineup.models[0], sample.first(min(32, twin_batch(lineup.shape)))
+    reference, few = lineup.models[0], sample.first(2)
     if lineup.third_party and not options.terms.model_labelled:
         check_feeding(
             reference.name,
@@ -39,7 +56,7 @@ def try_out(
     unwanted = lineup.in_vain or not options.attacked or (options.attack_is_optional and not lineup.trained_eps)
     if compared and len(set(same.values())) == 1 and unwanted and options.terms.checks != ("adversarial",):
         options = options.unattacked("identical")
-    tried = {model: _run_once(model, timed) if options.attacked else model for model in dict.fromkeys(same.values())}
+    tried = {model: _run_once(model, few) if options.attacked else model for model in dict.fromkeys(same.values())}
     if lineup.input_step:
         options = options.with_terms(pixels="uint8")
     options = with_known_eps(options, tried[reference] if compared else None, sample, lineup.trained_eps)
@@ -47,12 +64,12 @@ def try_out(
     if options.attacked and options.terms.eps is None and guide is None:
         raise InputError(f"{tried[reference].without_twin}: give --eps to run them")
 
-    seconds = seconds_an_image(Job(list(tried.values()), timed, options))
-    remark(_forecast(seconds, sizes if compared else sizes[:1], expected))
+    timed = sample.first(min(32, 2 * twin_batch(lineup.shape)))
+    forecast.estimate(seconds_an_image(Job(list(tried.values()), timed, options)))
     if not options.attacked:
         return list(lineup.models), options
 
-    trial = sample.first(min(32, max(8, sizes[0] // 10)))
+    trial = sample.first(min(32, max(8, first_size // 10)))
     doubts = {key: list(about_the_twin(model, trial)) for key, model in tried.items()}
     for key, model in tried.items():
         tried[key] = replace(model, masked=bool(doubts[key]))
@@ -73,7 +90,7 @@ def try_out(
         )
         for model, first in same.items()
     ]
-    more = list(about_the_eps(options.threat, timed.pixels[0].size)) if compared else []
+    more = list(about_the_eps(options.threat, few.pixels[0].size)) if compared else []
     if (step := lineup.input_step) and INPUT_STEP * 0.99 <= options.threat.radius < 0.99 * step:
         more.append(f"eps is below {255 * step:.3g}/255, the step of the model's integer input")
     return [models[0].doubted(*more), *models[1:]], options
@@ -81,18 +98,6 @@ def try_out(
 
 def _run_once(model: ModelUnderTest, chunk: Chunk) -> ModelUnderTest:
     try:
-        return (
-            replace(model, saturation=model.twin.try_out(chunk.images[:2], model.draw_path())) if model.twin else model
-        )
+        return replace(model, saturation=model.twin.try_out(chunk.images, model.draw_path())) if model.twin else model
     except UnsupportedError as error:
         return model.lacking_twin(error)
-
-
-def _forecast(seconds_an_image: float, sizes: Sequence[int], expected: int) -> str:
-    minutes = round((seconds := min(sizes[0], expected) * seconds_an_image) / 60)
-    time = f"about {minutes} minute{'s' * (minutes > 1)}" if minutes < 100 else f"about {seconds / 3600:.1f} hours"
-    count = f"about {expected:,}" if expected < sizes[0] else f"{sizes[0]:,}"
-    more = f" If they do not settle it, the sample grows to at most {sizes[-1]:,}."
-    return f"Auditing {count} images will take {'under a minute' if seconds < 60 else time}." + more * (
-        len(sizes) > 1 and expected > sizes[0]
-    )

@@ -168,36 +168,40 @@ def audit(
     """Check whether a bundle's variants, or an ONNX file, kept the reference's robustness.
 
     If interrupted, run it again to resume."""
-    from ..audit import REPORT_FILE, audit, unused_folder
+    from ..audit import REPORT_FILE, audit, torchrun_processes, unused_folder
 
     out = out or unused_folder(model, repr(sorted((context.params | {"json": None}).items())))
-    with progress_display() as progress:
-        result = audit(
-            model,
-            data=data,
-            reference=reference,
-            variants=words(variant),
-            eps=None if eps is None else fraction("eps", eps),
-            norm=norm,
-            pixels=pixels,
-            samples=samples,
-            effort=effort,
-            attacks=words(attack),
-            checks=words([checks]),
-            cifar10_c=cifar10_c,
-            max_drop=max_drop,
-            allow_missing_classes=allow_missing_classes,
-            backend=backend,
-            url=url,
-            seed=seed,
-            out=out,
-            force=force,
-            progress=progress,
-            remark=remark,
-            **preprocessing,
-        )
-    remark(f"Wrote {out / REPORT_FILE}, with the JSON, a summary and the evidence beside it")
-    (show.as_json if json else show.audited)(result)
+    with torchrun_processes() as processes:
+        with progress_display() as progress:
+            result = audit(
+                model,
+                data=data,
+                reference=reference,
+                variants=words(variant),
+                eps=None if eps is None else fraction("eps", eps),
+                norm=norm,
+                pixels=pixels,
+                samples=samples,
+                effort=effort,
+                attacks=words(attack),
+                checks=words([checks]),
+                cifar10_c=cifar10_c,
+                max_drop=max_drop,
+                allow_missing_classes=allow_missing_classes,
+                backend=backend,
+                url=url,
+                seed=seed,
+                out=out,
+                force=force,
+                processes=processes,
+                progress=progress,
+                remark=remark,
+                **preprocessing,
+            )
+        if processes.leads:
+            remark(f"Wrote {out / REPORT_FILE}, with the JSON, a summary and the evidence beside it")
+        # The others wait for it, since torchrun stops every process once one has exited with a FAIL.
+        processes.from_leader(lambda: (show.as_json if json else show.audited)(result))
     raise typer.Exit(_VERDICT_CODES[result.verdict])
 
 

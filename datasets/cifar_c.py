@@ -21,6 +21,7 @@ class CifarC:
             raise InputError(
                 f"{folder} does not go with {clean.name}: its labels are not those of that whole test set, in order"
             )
+        self.folder = folder
         self._count, self._arrays = len(labels), {name: _open(folder / f"{name}.npy") for name in names}
         expected = (_SEVERITIES * self._count, 32, 32, 3)
         for name, array in self._arrays.items():

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from ..compress import Samples
 from ..datasets import load_dataset
-from ..graph import Model, Preprocessing, stated
+from ..graph import Model, Preprocessing, stated, sweep
 from ..runtime.errors import InputError
 from ..runtime.images import Batch, to_batch
 from ..runtime.probes import probe_images
@@ -17,7 +17,6 @@ from ..runtime.progress import Progress, silent
 from ..runtime.schema import Precision
 from .calibrate import sparing_calibration_images
 from .destination import check_destination
-from .memory import sweep
 from .sources import PathChoice, Source, open_source
 from .targets import find_targets
 from .tryout import ExportedVariant, held_out_images, try_out, warnings

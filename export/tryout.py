@@ -8,7 +8,6 @@ import numpy as np
 
 from ..datasets import Dataset
 from ..runtime.engines import BACKENDS, Backend, CpuEngine, Engine
-from ..runtime.errors import EdgeproofError
 from ..runtime.images import Pixels, to_batch
 from ..runtime.manifest import FP32
 from ..runtime.paths import EulerPath
@@ -17,7 +16,7 @@ from ..runtime.progress import Progress
 from .calibrate import calibration_count
 from .sources import Source
 from .variants import VariantPlan
-from .writer import Checked, open_on_target
+from .writer import Checked, own_or_simulated
 
 _MUCH_CHANGED = 0.05
 _HELD_OUT = 200
@@ -55,12 +54,8 @@ def try_out(
     for done, (plan, graph) in enumerate(zip(plans[1:], graphs[1:], strict=True)):
         progress("trying", done, len(plans) - 1, plan.name)
         backend, paths = _backend(plan), source.path_input(plan)
-        path, changed, fault = paths.first if paths else None, None, None
-        try:
-            engine = open_on_target(plan.name, graph.content, backend) if backend else None
-        except EdgeproofError as error:  # The other variants are sound, and a later release of the engine may run it.
-            engine, backend, fault = None, None, str(error)
-        engine = engine or CpuEngine(graph.content, simulated=True)
+        engine, fault = own_or_simulated(plan.name, graph.content, backend)
+        path, changed, backend = paths.first if paths else None, None, None if fault else backend
         if held_out is not None:
             parts = np.array_split(held_out, -(-len(held_out) // engine.max_batch))
             answers = np.concatenate([engine.run(to_batch(part), path).argmax(axis=1) for part in parts])

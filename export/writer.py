@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ..datasets import Classes
-from ..graph import as_branches, described, to_bytes
+from ..graph import as_branches, described, sweep, to_bytes
 from ..runtime.atomic import write_folder
 from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, Bundle, sha256
 from ..runtime.engines import Backend, CpuEngine, Engine
@@ -21,7 +21,6 @@ from ..runtime.probes import probe_images
 from ..runtime.records import read_records
 from ..runtime.schema import DataUse
 from .destination import check_destination
-from .memory import sweep
 from .sources import Source
 from .targets import CPU, Target
 from .variants import ALWAYS, TOLERANCE, VariantPlan
@@ -73,7 +72,7 @@ def check_graph(
                 f"the {plan.name} graph differs from the original by {error:.2g}, and the limit is {TOLERANCE:g}"
             )
     if (target := plan.target) and target.records_probes and target.backend.deploys(target.name, plan.precision):
-        engine = _own_or_simulated(plan.name, content, target.backend)
+        engine, _ = own_or_simulated(plan.name, content, target.backend)  # Trying it later reports any fault.
     logits = engine.run(probe_images(source.shape), paths.first if paths else None)
     if not np.isfinite(logits).all():
         raise ExportError(f"the {plan.name} graph gives NaN or infinite logits")
@@ -91,11 +90,12 @@ def check_graph(
     return Checked(plan.name, content, variant, error)
 
 
-def _own_or_simulated(name: str, content: bytes, backend: type[Backend]) -> Engine:
+def own_or_simulated(name: str, content: bytes, backend: type[Backend] | None) -> tuple[Engine, str | None]:
+    """With the fault, if that backend does not take it. The file is kept, since a later release of the engine may."""
     try:
-        return open_on_target(name, content, backend)
-    except EdgeproofError:  # It is not installed, or whoever tries the variant next reports why it does not run.
-        return CpuEngine(content, simulated=True)
+        return (open_on_target(name, content, backend) if backend else CpuEngine(content, simulated=True)), None
+    except EdgeproofError as error:
+        return CpuEngine(content, simulated=True), str(error)
 
 
 def check_originals(source: Source, images: Batch) -> list[Checked]:

@@ -57,7 +57,7 @@ class FileEngine(Engine):
         return Twin(model, name, feed=interface.feed, batch=interface.batch, alone=self.alone)
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
-        values = self._interface.feed(torch.from_numpy(images)).numpy().astype(self._interface.dtype, order="C")
+        values = self._interface.feed(torch.from_numpy(images)).numpy().astype(self._interface.dtype, "C", copy=False)
         if self._elsewhere:
             return self._elsewhere.run(values.astype(np.float32, copy=False).reshape(images.shape))
         (scores,) = self._session.run([self._interface.output], {self._interface.input: values})

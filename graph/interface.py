@@ -65,10 +65,10 @@ class Interface:
 
     def feed(self, images: Tensor) -> Tensor:
         """The model's input, in float32 whatever its type, so that it can carry a gradient."""
-        offset, step = (
-            torch.from_numpy(values).to(images.device).view(-1, 1, 1) for values in (self.offset, self.step)
-        )
-        values = ((images.flip(1) if self.bgr else images) - offset) / step
+        values = images.flip(1) if self.bgr else images
+        if self.offset.any() or (self.step != 1).any():
+            offset, step = (torch.from_numpy(x).to(images.device).view(-1, 1, 1) for x in (self.offset, self.step))
+            values = (values - offset) / step
         if self.dtype.kind != "f":
             limits = np.iinfo(self.dtype)
             values = straight_through(values.round().clamp(limits.min, limits.max), values)

@@ -24,7 +24,7 @@ _MOST_SHARED_PIXELS = 13_000_000
 """A small file can unpack to a large image, so those beyond a phone's usual size take turns."""
 _TURNS = threading.Lock()
 
-# The EXIF orientations that swap the sides, and those that bring the stored right or bottom edge to the left or the top.
+# The EXIF orientations that swap the sides, and that bring the stored right or bottom edge to the left or the top.
 _SWAPPED, _TO_THE_LEFT, _TO_THE_TOP = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
 

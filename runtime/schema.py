@@ -8,15 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from .errors import InputError
 
 __all__ = [
-    "MAX_SIDE",
-    "Activation",
-    "Cropping",
-    "DataUse",
-    "InputShape",
-    "Interpolation",
-    "Precision",
-    "R",
-    "Record",
+    "MAX_SIDE", "Activation", "Cropping", "DataUse", "InputShape", "Interpolation", "Precision", "R", "Record",
     "parse_versioned",
 ]  # fmt: skip
 

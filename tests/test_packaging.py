@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "graph": _BASE,
     "compress": {*_BASE, "graph"},
     "train": {*_BASE, "graph", "compress"},
-    "audit": {*_BASE, "graph"},
+    "audit": {*_BASE, "graph", "train"},
     "export": {*_BASE, "graph", "compress", "train", "audit"},
     "cli": {*_BASE, "graph", "train", "audit", "export"},
 }

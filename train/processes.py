@@ -1,4 +1,4 @@
-"""The processes that train together: one, or those that `torchrun` started."""
+"""The processes that work together: one, or those that `torchrun` started."""
 
 import gc
 import os
@@ -45,25 +45,35 @@ class ProcessGroup:
             distributed.all_reduce(value := value.detach().clone())
         return value.item() / self.size
 
+    def gathered(self, work: Callable[[], T]) -> list[T]:
+        """Each does its own work, and all get every result, or else the first error."""
+        if self.size == 1:
+            return [work()]
+        try:
+            own = work()
+        except Exception as error:  # The others must not be left waiting.
+            own = error
+        distributed.all_gather_object(results := cast(list[Any], [None] * self.size), own)
+        results[self.rank] = own  # An error keeps its traceback.
+        if errors := [result for result in results if isinstance(result, Exception)]:
+            raise errors[0]
+        return results
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Each does its own work and keeps the result, but all stop at an error of any."""
+        own: list[T] = []
+        self.gathered(lambda: own.append(work()))
+        return own[0]
+
     def from_leader(self, work: Callable[[], T]) -> T:
         """Only the leader does the work, and all get its result or its error."""
-        if self.size == 1:
-            return work()
-        results: list[Any] = [None]
-        try:
-            results[0] = work() if self.leads else None
-        except Exception as error:  # The others must not be left waiting.
-            results[0] = error
-        distributed.broadcast_object_list(results)
-        if isinstance(results[0], Exception):
-            raise results[0]
-        return cast(T, results[0])
+        return cast(T, self.gathered(work if self.leads else lambda: None)[0])
 
     def leader_first(self, work: Callable[[], T]) -> T:
         """Each does the work, but the others find whatever the leader has cached."""
         own: list[T] = []
         self.from_leader(lambda: own.append(work()))
-        return own[0] if own else work()
+        return self.each(lambda: own[0] if own else work())
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Gradient attacks on one model through its twin, spent on the images that they can still break."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ...perturb import (
 )
 from ..models.model import Scores
 from .efforts import AttackName, AttackPlan, Round
+from .rough import rough_twin
 from .worst import WorstExamples
 
 _FGSM_DRAWS = 4
@@ -55,6 +56,10 @@ class GradientAttacks:
         self.unfinished = np.zeros(len(worst.images), bool)
         """Where an attack ran out of rounds while the lead was still falling."""
         self.twin_fooled = np.zeros(len(worst.images), bool)
+
+    @cached_property
+    def _rough(self) -> Model | None:
+        return rough_twin(self._worst, self._batch)
 
     def fgsm(self, rows: Tensor) -> Tensor:
         attack = partial(fgsm, self._twin, threat=self._threat, draws=self._model.draws(_FGSM_DRAWS))
@@ -122,8 +127,9 @@ class GradientAttacks:
                 if not len(pairs):
                     break
                 images, labels = self._on_device(rows[pairs])
+                rough = self._rough if this.rough else None
                 found = attack(
-                    self._twin,
+                    rough or self._twin,
                     images,
                     labels,
                     self._threat,
@@ -135,7 +141,9 @@ class GradientAttacks:
                     gap=self._gap * 3**number,
                 )
                 np.minimum.at(reached, rows[pairs].numpy(), worst.offer(name, rows[pairs], found.examples)[1])
-                left[pairs], unfinished[pairs] = left[pairs].minimum(found.margins.cpu()), found.unfinished.cpu()
+                # An example that fools only the rough twin says nothing of the exact one, which takes it up next.
+                margins = found.margins.cpu().clamp(min=0 if rough else -torch.inf)
+                left[pairs], unfinished[pairs] = left[pairs].minimum(margins), found.unfinished.cpu()
         self.unfinished[rows[unfinished].numpy()] = True
         self.twin_fooled[rows[left < -self._gap].numpy()] = True
         return reached

@@ -99,7 +99,10 @@ class AttackSuite:
 
     def run(self, attack: "Attack") -> None:
         own, worst = attack.run(self), self.worst
-        self.after[attack.name] = self.model.score(worst.examples, worst.labels, rounds=1)
+        random = self.model.paths is not None  # Its scores so far were picked for being low.
+        self.after[attack.name] = (
+            self.model.score(worst.examples, worst.labels, rounds=1) if random else worst.scores.copy()
+        )
         if own is not None:
             self.alone[attack.name] = self.model.score(own, worst.labels, rounds=1)
         if attack.needs_twin and attack.name != WORKAROUND.name:

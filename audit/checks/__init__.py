@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -47,8 +48,9 @@ def seconds_an_image(job: Job) -> float:
     """An estimate, from a timed trial of each model."""
     paces = []
     for model in job.models:
-        start = time.perf_counter()
-        accuracy = float(model.score(job.chunk.images, job.chunk.labels, rounds=1).mean())
+        score = partial(model.score, job.chunk.images, job.chunk.labels, rounds=1)
+        score()  # An engine's first call may compile its graph.
+        start, accuracy = time.perf_counter(), float(score().mean())
         paces.append(Pace((time.perf_counter() - start) / len(job.chunk), accuracy))
     return sum(check.seconds_an_image(job, paces) for check in _wanted(job.options))
 

@@ -29,14 +29,14 @@ def measure(job: Job) -> list[AttackResults]:
 
 def _results(suite: AttackSuite) -> AttackResults:
     worst, model = suite.worst, suite.model
-    examples, scores = worst.examples.permute(0, 2, 3, 1).numpy(), model.score(worst.examples, worst.labels)
+    examples, (scores, answers) = worst.examples.permute(0, 2, 3, 1).numpy(), model.judge(worst.examples, worst.labels)
     presumed, after, latest = suite.within_reach & (scores > 0), dict[AttackName, Scores](), scores
     for attack in ATTACKS:  # Another chunk may need the workaround, and every array must cover them all.
         if attack.name in suite.after or attack.name == "workaround":
             after[attack.name] = latest = suite.after.get(attack.name, latest)
     return AttackResults(
         scores=scores * ~presumed,
-        answers=model.answers(worst.examples),
+        answers=answers,
         within_reach=presumed,
         worked_round=np.full(len(scores), "workaround" in suite.after),
         found_by=np.where(presumed, "within reach", worst.found_by),

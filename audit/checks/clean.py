@@ -8,8 +8,8 @@ from .results import AnswerResults
 
 
 def measure(job: Job) -> list[AnswerResults]:
-    images, labels = job.chunk.images, job.chunk.labels
-    return [AnswerResults(scores=model.score(images, labels), answers=model.answers(images)) for model in job.models]
+    judged = (model.judge(job.chunk.images, job.chunk.labels) for model in job.models)
+    return [AnswerResults(scores=scores, answers=answers) for scores, answers in judged]
 
 
 def seconds_an_image(job: Job, paces: Sequence[Pace]) -> float:

@@ -1,6 +1,8 @@
 """The corruption check: each image is scored on the same corrupted copies by every model."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from ...datasets import CifarC
 from ...perturb.corruptions import CORRUPTIONS, GROUPS, SEVERITIES, corrupt
 from ...runtime.images import Pixels, fit_all, to_batch
+from ...runtime.threads import in_threads
 from ...runtime.verdict import Effort
 from ..models.model import SCORING_PATHS
 from ..result import CorruptionErrors
@@ -16,7 +19,8 @@ from ..sampling import Chunk
 from .job import Job, Pace
 from .results import CorruptionResults
 
-_SECONDS_A_PIXEL = 3e-7
+_LIGHT_IMAGE = 2**14
+"""Fewer values than this are corrupted faster on one thread."""
 _COPIES: dict[Effort, int] = {"quick": 1, "standard": SEVERITIES, "full": len(CORRUPTIONS) * SEVERITIES}
 
 Cells = NDArray[np.float32]
@@ -29,8 +33,10 @@ def measure(job: Job) -> list[CorruptionResults]:
     drawn = np.array([_draw(effort, np.random.default_rng([seed, index])) for index in chunk.indices])
     cells = np.full((len(models), len(chunk), len(CORRUPTIONS), SEVERITIES), np.nan, np.float32)
     for kinds, levels in drawn.transpose(1, 2, 0):
-        copies = [_copy(chunk, row, kinds[row], levels[row] + 1, seed, job.published) for row in range(len(chunk))]
-        images = torch.from_numpy(to_batch(np.stack(copies)))
+        copies = [
+            partial(_copy, chunk, row, kinds[row], levels[row] + 1, seed, job.published) for row in range(len(chunk))
+        ]
+        images = torch.from_numpy(to_batch(_made(copies, chunk)))
         for scores, model in zip(cells, models, strict=True):
             # Each copy gets a path of its own, so several copies need no more than one each.
             rounds = max(1, SCORING_PATHS // _COPIES[effort])
@@ -39,14 +45,16 @@ def measure(job: Job) -> list[CorruptionResults]:
 
 
 def seconds_an_image(job: Job, paces: Sequence[Pace]) -> float:
-    a_copy = _SECONDS_A_PIXEL * job.chunk.pixels[0].size + sum(pace.seconds_an_image for pace in paces)
+    start, kinds = time.perf_counter(), range(len(CORRUPTIONS))
+    _made([partial(_copy, job.chunk, 0, kind, 1 + kind % SEVERITIES, 0, None) for kind in kinds], job.chunk)
+    a_copy = (time.perf_counter() - start) / len(kinds) + sum(pace.seconds_an_image for pace in paces)
     return _COPIES[job.options.terms.effort] * a_copy
 
 
-def corrupted_copies(pixels: Pixels, rng: np.random.Generator) -> torch.Tensor:
+def corrupted_copies(pixels: Pixels, rng: np.random.Generator) -> Pixels:
     """Of each image, one at a random corruption and severity."""
     drawn = zip(pixels, rng.choice(CORRUPTIONS, len(pixels)), rng.integers(SEVERITIES, size=len(pixels)), strict=True)
-    return torch.from_numpy(to_batch(np.stack([corrupt(image, name, level + 1, rng) for image, name, level in drawn])))
+    return np.stack([corrupt(image, name, level + 1, rng) for image, name, level in drawn])
 
 
 def summarise(cells: Cells, reference: Cells) -> CorruptionErrors:
@@ -70,6 +78,10 @@ def _draw(effort: Effort, rng: np.random.Generator) -> list[tuple[int, int]]:
     if effort == "standard":  # One of each severity, so that no image draws only mild or only harsh copies.
         return [(kind, level) for level, kind in enumerate(rng.permutation(len(CORRUPTIONS))[:SEVERITIES].tolist())]
     return [(kind, level) for kind in range(len(CORRUPTIONS)) for level in range(SEVERITIES)]
+
+
+def _made(copies: Sequence[Callable[[], Pixels]], chunk: Chunk) -> Pixels:
+    return np.stack(list(in_threads(lambda make: make(), copies, light=chunk.pixels[0].size < _LIGHT_IMAGE)))
 
 
 def _copy(chunk: Chunk, row: int, kind: int, severity: int, seed: int, published: CifarC | None) -> Pixels:

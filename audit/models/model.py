@@ -81,6 +81,13 @@ class ModelUnderTest:
     def answers(self, images: Tensor) -> NDArray[np.int64]:
         return self.engine.run(images.numpy(), self.draw_path()).argmax(axis=1)
 
+    def judge(self, images: Tensor, labels: Tensor) -> tuple[Scores, NDArray[np.int64]]:
+        """`score` and `answers`, from one run unless it is random."""
+        if self.paths:
+            return self.score(images, labels), self.answers(images)
+        logits = self.engine.run(images.numpy())
+        return is_right(logits, labels.numpy()), logits.argmax(axis=1)
+
     def compare(self, images: Tensor, labels: Tensor, paths: Sequence[EulerPath | None]) -> tuple[Scores, Scores]:
         """The engine's score and mean margin on paths shared by the batch. For choosing, not for reporting."""
         runs = [self.engine.run(images.numpy(), path) for path in paths]

@@ -12,39 +12,30 @@ from typing_extensions import Unpack
 from ...audit import (
     ALL_CHECKS,
     AUDIT_FILES,
-    Options,
-    Screen,
     audit,
     check_options,
     check_outside,
     unused_folder,
 )
 from ...datasets import load_dataset
-from ...graph import Model, Preprocessing, UnsupportedError, as_branches, stated, to_bytes
+from ...graph import Model, Preprocessing, stated, sweep
 from ...runtime import Bundle
 from ...runtime.atomic import check_writable, write_file
-from ...runtime.bundle import sha256
 from ...runtime.engines import BACKENDS, find_backend, named_backend
-from ...runtime.errors import EdgeproofError, InputError
-from ...runtime.manifest import FP32, REFERENCE, Tuning
-from ...runtime.progress import Progress, Remark, resumable, silent, unheard
+from ...runtime.errors import InputError
+from ...runtime.manifest import FP32, REFERENCE
+from ...runtime.progress import Progress, Remark, silent, unheard
 from ...runtime.records import choose_variant
 from ...runtime.verdict import Check, Effort, Norm
 from ..destination import check_destination
-from ..sources import PathChoice, Source, open_source
+from ..sources import PathChoice
 from ..targets import CPU, TARGETS, Target, find_targets
-from ..variants import ALWAYS
-from ..writer import check_for_target, check_graph, check_originals, open_on_target, write_bundle
-from .candidates import Candidate
-from .data import SearchData, divide
+from .choosing import Order, choose
 from .final import TURNED_DOWN_FOLDER, audit_ladder
-from .journal import SearchJournal, has_unfinished_search
+from .journal import has_unfinished_search
 from .notes import device_commands, outcome_notes
 from .plot import search_plot
 from .result import ShipResult
-from .search import Search
-from .timing import Timer, fastest_in_float
-from .trials import Trials
 
 RESULT_FILE = "ship.json"
 PLOT_FILE = "search.png"
@@ -103,32 +94,12 @@ def ship(
     check_writable(folder / RESULT_FILE)
     if (earlier := [folder / name for name in _WRITTEN if (folder / name).exists()]) and not (force or unfinished):
         raise InputError(f"{folder} holds another run's report: choose another --report, or replace it with --force")
-    dataset = load_dataset(data, progress=progress)
-    source = open_source(model, described, dataset, targets, paths, path_seed)
-    targets, notes = _able_to_run(source, targets)
-    dataset, images = divide(source, dataset, asked, progress, remark)
-    asked = asked.with_terms(model_labelled=dataset.labelling == "model")
-    graphs = check_originals(source, images.clean)
-    backends = [CPU.backend] if simulated else [each.backend for each in targets]
-    engines, seen = [backend.identity() for backend in backends], sha256(source.fingerprints.packed())
-    journal = SearchJournal(folder, repr([graphs[1].variant.sha256, paths, seen, asked, engines, minutes, max_latency]))
-    force = force or journal.wrote(out)
-    check_destination(out, force=force)
-    if journal.resumes:
-        remark("Resuming the search that was interrupted.")
-
-    with resumable(remark):
-        fastest = journal.recall_or("engine", str, lambda: fastest_in_float(source, backends, images.clean).name)
-        timer = Timer(source, BACKENDS[fastest], images.clean, simulated=simulated)
-        progress("searching", 0, round(60 * minutes), f"screening {REFERENCE}")
-        screen = _screen(timer, source, images, asked)
-        notes += [*(dataset.notes if simulated else ()), *source.notes, *screen.notes(audit_follows=not simulated)]
-        search = Search(Trials(source, images, timer, screen, journal, 60 * minutes, progress), max_latency, remark)
-        found, terms = search.run([] if screen.obstacle else targets), screen.options.terms
-        ladder = search.ladder[-1:] if simulated else search.ladder
-        graphs += [check_graph(source, each.plan, each.graph, images.clean, each.tuning) for each, _ in ladder]
-        write_bundle(out, source, graphs, dataset.use(len(images.clean)), force=force)
-        journal.note_bundle(out)
+    order = Order(
+        model, described, asked, targets, simulated, minutes, max_latency, paths, path_seed, out, folder, force
+    )
+    chosen = choose(order, load_dataset(data, progress=progress), progress, remark)
+    found, terms, notes = chosen.search, chosen.options.terms, list(chosen.notes)
+    sweep(found.attempts[0].bytes)
     for file in earlier:
         file.unlink()
     write_file(folder / PLOT_FILE, search_plot(found, terms.max_drop))
@@ -136,19 +107,17 @@ def ship(
 
     variant, verdict, final, turned_down, commands = found.winner.name, None, None, None, ()
     if simulated:
-        commands = device_commands(out, data, variant, targets[0].name, screen.options, random=paths == "random")
+        commands = device_commands(out, data, variant, targets[0].name, chosen.options, random=paths == "random")
     else:
-        given["eps"], identical = screen.eps_for_audit, graphs[0].content == graphs[1].content
-        run = partial(audit, out, data=data, **given, backend=fastest, progress=progress, remark=remark)
-        spare_fp32 = identical and not screen.obstacle and len(terms.checks) > 1
-        rungs = [attempt for _, attempt in ladder]
-        final, turned_down = audit_ladder(run, rungs, folder, journal.folder, spare_fp32=spare_fp32)
+        given |= {"eps": chosen.eps_for_audit, "backend": chosen.backend}
+        run = partial(audit, out, data=data, **given, progress=progress, remark=remark)
+        final, turned_down = audit_ladder(run, chosen, folder)
         audited = final.candidates[0].name
         variant = choose_variant(Bundle.open(out), final.engine).variant if audited == FP32 else audited
         verdict = "fail" if variant == REFERENCE else (final if variant == audited else turned_down or final).verdict
         if (usual := named_backend(None)) and usual.name != (judge := final.engine.backend):
             notes.append(f"$EDGEPROOF_BACKEND is {usual.name}: serve the bundle with --backend {judge}")
-    latency = next((attempt for _, attempt in ladder if attempt.name == variant), found.attempts[0]).latency_ms
+    latency = next((attempt for attempt in chosen.ladder if attempt.name == variant), found.attempts[0]).latency_ms
     if too_slow := bool(max_latency and latency and latency > max_latency):
         notes.append(f"no variant that passes answers within {max_latency:g} ms: {variant} takes {latency:.3g} ms")
     result = ShipResult(
@@ -162,11 +131,11 @@ def ship(
         audit=final,
         turned_down=turned_down,
         commands=commands,
-        notes=(*notes, *search.notes, *outcome_notes(found, variant, final, turned_down)),
+        notes=(*notes, *outcome_notes(found, variant, final, turned_down)),
         too_slow=too_slow,
     )
     write_file(folder / RESULT_FILE, result.model_dump_json(indent=2).encode())
-    journal.discard()
+    chosen.journal.discard()
     return result
 
 
@@ -180,28 +149,3 @@ def _targets(name: str | None, *, random: bool) -> tuple[list[Target], bool]:
     here = [TARGETS[each] for each, backend in BACKENDS.items() if backend.is_target and not backend.obstacle()]
     # All the graphs of a search take a random path in one way.
     return [each for each in here if not random or each.gathers_weights == here[0].gathers_weights], False
-
-
-def _able_to_run(source: Source, targets: Sequence[Target]) -> tuple[list[Target], list[str]]:
-    """Those whose engine takes the model, and a note on each of the others."""
-    able, faults, model = [], [], source.graph(ALWAYS[1])
-    for target in targets:
-        try:
-            check_for_target(source.name, model, target)
-            if len(targets) > 1:
-                open_on_target(source.name, to_bytes(as_branches(model)), target.backend)
-            able.append(target)
-        except EdgeproofError as error:
-            faults.append(error)
-    if not able:
-        raise faults[0]
-    return able, list(map(str, faults))
-
-
-def _screen(timer: Timer, source: Source, images: SearchData, asked: Options) -> Screen:
-    try:
-        reference = timer.load(Candidate(ALWAYS[0], Tuning(), source.graph(ALWAYS[0])), twin=asked.attacked)
-        audited = min(asked.samples or images.audited, images.audited)
-        return Screen.of(reference, images.held_out, asked, source.adversarial_eps, audited)
-    except UnsupportedError as error:
-        raise InputError(f"{error}; so it cannot be attacked, but --checks clean,corruption can ship it") from error

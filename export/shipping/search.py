@@ -56,7 +56,6 @@ class Search:
         self._missed_by_far = False
         """Of the last graph that was screened."""
         self._stressed = cache(partial(trials.data.stressed, trials.screen.reference, trials.screen.options.threat))
-        self.winner = trials.timer.baseline
         self.ladder: list[tuple[Candidate, Attempt]] = []
         """The fastest kept variant of each size, from the original's to the winner's. It is empty if `fp32` won."""
         self.notes: list[str] = []
@@ -64,8 +63,8 @@ class Search:
     def run(self, targets: Sequence[Target]) -> SearchResult:
         """Without `targets`, only `fp32` is screened."""
         trials = self._trials
-        self._best = trials.screened(self.winner, trials.timed(self.winner))
-        self._attempts[self._best.label] = self._best
+        self._fp32 = trials.screened(trials.timer.baseline, trials.timed(trials.timer.baseline))
+        self._attempts[self._fp32.label] = self._fp32
         if targets and not self._is_fast_enough(self._best):
             self._without_training(targets)
             try:
@@ -75,8 +74,12 @@ class Search:
         screen, attempts = trials.screen, tuple(self._attempts.values())
         return SearchResult(images=screen.images, reference=screen.accuracies, attempts=attempts, winner=self._best)
 
+    @property
+    def _best(self) -> Attempt:
+        return self.ladder[-1][1] if self.ladder else self._fp32
+
     def _without_training(self, targets: Sequence[Target]) -> None:
-        original, source = self._body(self.winner), self._trials.source
+        original, source = self._body(self._trials.timer.baseline), self._trials.source
         usual = (lambda target: target.precisions) if self._trials.timer.simulated else Target.usual_precisions
         entries = self._entries(original, [(precision, target) for target in targets for precision in usual(target)])
         self._formats = [(entry.candidate.plan.precision, entry.candidate.plan.target) for entry in entries]
@@ -180,9 +183,8 @@ class Search:
         self._remark(attempt.in_words)
         self._missed_by_far = attempt.worst_drop > _FAR * self._trials.screen.options.terms.max_drop
         if attempt.outcome == "kept" and self._beats_best(entry.timed):
-            self.winner, self._best = entry.candidate, attempt
-            larger = (rung for rung in self.ladder if _size(rung[0]) > _size(self.winner))
-            self.ladder = [*larger, (self.winner, attempt)]
+            larger = (rung for rung in self.ladder if _size(rung[0]) > _size(entry.candidate))
+            self.ladder = [*larger, (entry.candidate, attempt)]
         return attempt
 
     def _entries(self, body: Body, formats: Sequence[Format]) -> list[_Entry]:

@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 
 from ...audit import Screen, Screening
 from ...compress import Course, Teacher, distil
-from ...graph import from_bytes, to_bytes
+from ...graph import from_bytes, sweep, to_bytes
 from ...runtime.bundle import sha256
 from ...runtime.engines import Logits
 from ...runtime.images import Batch, Pixels
 from ...runtime.progress import Progress
-from ..memory import sweep
 from ..sources import Source
 from .candidates import Candidate
 from .data import SearchData

@@ -17,6 +17,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether it is a processor with instructions for it. Any with AVX-512 can emulate them, at a loss."""
+    return device.type == "cpu" and has_bfloat16(device) and torch.cpu._is_avx512_bf16_supported()
+
+
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
     """No TF32, and only cuDNN's deterministic kernels. It is also a decorator, and restores the caller's settings.

@@ -61,6 +61,10 @@ class Program:
         self._plans = {wanted: upstream(graph, wanted, known=self._constants) for wanted in (self.output, self.scores)}
         self._last_readers = {value: node for node in self._plans[self.output] for value in operands(node)}
         self._constants = {key: self._placed(x) for key, x in self._constants.items() if key in self._last_readers}
+        # A convolution's output follows its kernel's layout. A norm over groups would have it copied back each time.
+        if not any(node.op_type in ("InstanceNormalization", "GroupNormalization") for node in nodes):
+            kernels = {node.inputs[1] for node in nodes if node.op_type == "Conv"}
+            self._constants |= {key: _channels_last(x) for key, x in self._constants.items() if key in kernels}
 
         rounding = [node for node in nodes if node.outputs[0] in pixels]
         self.rounds = any(on_a_grid(node) or node.op_type in ("Lookup", "Sign") for node in rounding)
@@ -130,6 +134,10 @@ class Program:
 
     def _unsupported(self, what: str, node: ir.Node) -> UnsupportedError:
         return UnsupportedError(f"cannot take gradients through {self._name}: it uses {what} in the node {node.name}")
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.ndim == 4 else x
 
 
 def _join(varying: Collection[str], new: Builder, node: ir.Node) -> ir.Value | None:

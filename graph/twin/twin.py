@@ -13,6 +13,7 @@ from ...runtime.errors import InputError, describe
 from ...runtime.paths import EulerPath
 from ...runtime.schema import InputShape
 from ..files import external_files, from_bytes
+from ..memory import reuse_freed_memory
 from . import grid
 from .arithmetic import exact_arithmetic
 from .program import Adjust, Program, UnsupportedError
@@ -47,6 +48,7 @@ class Twin(nn.Module):
         and scales. It runs on CUDA when there is one, unless `device` says otherwise.
         """
         super().__init__()
+        reuse_freed_memory()
         model = from_bytes(model) if isinstance(model, bytes) else model
         if external_files(model):
             raise InputError(f"{name} keeps its weights in another file, which its hash does not cover")

@@ -34,8 +34,11 @@ def as_uint8(image: Image) -> NDArray[np.uint8]:
 
 
 def filtered(image: Image, kernel: Image, *, mirror: bool) -> Image:
-    reach = len(kernel) // 2
-    padded = np.pad(image, [(reach, reach), (reach, reach), (0, 0)], "reflect" if mirror else "edge")
+    """The kernel's centre must not be zero. Its empty border is left out, which for a ray is most of it."""
+    reach, (rows, columns) = len(kernel) // 2, kernel.nonzero()
+    padding = [(reach - places.min(), places.max() - reach) for places in (rows, columns)]
+    padded = np.pad(image, [*padding, (0, 0)], "reflect" if mirror else "edge")
+    kernel = kernel[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     return signal.fftconvolve(padded, kernel[::-1, ::-1, None] / kernel.sum(), mode="valid", axes=(0, 1))
 
 

@@ -28,7 +28,7 @@ from edgeproof.runtime import InputShape, load
 def test_the_manuals_lines_give_the_same_answers(scaling, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     linear("model.onnx", ["n", 3, 16, 16])
-    shape = InputShape(channels=3, height=16, width=16, **scaling)
+    shape = InputShape(channels=3, height=16, width=16, reduces_jpegs=True, **scaling)
     onnx.helper.set_model_props(model := onnx.load("model.onnx"), {"preprocessing": shape.model_dump_json()})
     onnx.save(model, "model.onnx")
     classifier = load(export("model.onnx", out="bundle", precisions=["fp32"], std=0.5, classes=[*"wxyé"]).bundle)

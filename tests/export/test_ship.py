@@ -14,8 +14,8 @@ from edgeproof.audit.session import Session
 from edgeproof.compress import distillation, pruning
 from edgeproof.datasets import SAMPLE, Fingerprints
 from edgeproof.export import ship
+from edgeproof.export.shipping import choosing, search, shrinking, trials
 from edgeproof.export.shipping import data as search_data
-from edgeproof.export.shipping import run, search, shrinking, trials
 from edgeproof.export.shipping.timing import Speed, Timer
 from edgeproof.export.targets import OPENVINO
 from edgeproof.graph import constant, rewrite
@@ -190,8 +190,8 @@ def test_the_audits_go_from_the_largest_variant_down_and_stop_at_the_first_that_
     def check_graph(source, plan, graph, *others):
         return real(source, plan, rewrite(graph, shuffled) if plan.name == ruined else graph, *others)
 
-    real = run.check_graph
-    monkeypatch.setattr(run, "check_graph", check_graph)
+    real = choosing.check_graph
+    monkeypatch.setattr(choosing, "check_graph", check_graph)
     screen_by(monkeypatch, lambda name: True)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **QUICK | {"max_drop": 20})
     assert (result.search.winner.name, result.turned_down.candidates[0].name) == ("int8-cpu-w40", ruined)

@@ -79,6 +79,8 @@ def test_images_that_take_much_memory_are_decoded_one_at_a_time(tmp_path, monkey
     running, counts, as_shown = set(), [], decoding.as_shown
 
     def watched(image, name):
+        if not name.startswith(str(tmp_path)):  # After an error, another test's threads finish their files.
+            return as_shown(image, name)
         running.add(threading.get_ident())
         time.sleep(0.2)
         counts.append(len(running))

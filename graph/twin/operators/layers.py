@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .arguments import Operator
+from .stem import Stem, is_a_stem
 
 _Padding = list[tuple[int, int]]
 
@@ -52,6 +53,8 @@ def conv(
     padding, _ = _padding(x, spans, strides, pads, auto_pad)
     even = [min(pair) for pair in padding]
     x = _padded(x, [(before - both, after - both) for (before, after), both in zip(padding, even, strict=True)])
+    if is_a_stem(x, (weight, bias), strides, max(*dilations, group) == 1):
+        return Stem.apply(x, weight, bias, list(strides), even)
     return getattr(functional, f"conv{len(ones)}d")(x, weight, bias, strides, even, dilations, group)
 
 
@@ -144,8 +147,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    product = alpha * ((a.T if transA else a) @ (b.T if transB else b))
-    return product if c is None else product + beta * c
+    a, b = a.T if transA else a, b.T if transB else b
+    return alpha * (a @ b) if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
 
 
 def attention(

@@ -1,0 +1,45 @@
+"""The twin in bfloat16, for the short first rounds that only sort the images. The close ones go on in FP32."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...graph import has_fast_bfloat16
+from ...perturb import Model, log_odds_of_error, loss_gradient, margin
+from .worst import WorstExamples
+
+_TRIED = 32
+_LEAST_ALIGNED = 0.97
+"""The share of the exact step's gain that a step along the rough gradient must have."""
+_MOST_NOISE = 0.03
+"""The error of a margin, as a share of what one step takes off it. The next round's reach is several times that."""
+
+
+def rough_twin(worst: WorstExamples, batch: int) -> Model | None:
+    """None unless it is faster here, and follows the exact twin closely on some of these images at this eps."""
+    model = worst.model
+    if model.twin is None or model.twin.rounds or not has_fast_bfloat16(model.device):
+        return None
+    images, labels = (x[: min(batch, _TRIED)] for x in (worst.images, worst.labels))
+    exact = model.differentiable(None if model.paths is None else model.paths.first)
+    loss = partial(log_odds_of_error, labels=labels)
+    try:
+        (ours, (our_logits,)), (theirs, (their_logits,)) = (
+            loss_gradient(m, images, loss) for m in (_halved(exact), exact)
+        )
+    except (RuntimeError, ValueError):  # An operator has no kernel for bfloat16.
+        return None
+    gains, exact_gains = ((theirs * worst.threat.direction(x)).flatten(1).sum(dim=1) for x in (ours, theirs))
+    noise = (margin(our_logits, labels) - margin(their_logits, labels)).abs()
+    close = (gains / exact_gains).mean() >= _LEAST_ALIGNED
+    quiet = (noise / (worst.threat.radius * exact_gains)).mean() <= _MOST_NOISE
+    return _halved(model.differentiable()) if close and quiet else None
+
+
+def _halved(twin: Model) -> Model:
+    def run(images: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return twin(images).float()
+
+    return run

@@ -1,0 +1,22 @@
+"""The processes that share an audit: one, or those that `torchrun` started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import distributed
+
+from ..train import ProcessGroup, assemble
+
+ALONE = ProcessGroup(torch.device("cpu"))
+
+
+@contextmanager
+def torchrun_processes() -> Iterator[ProcessGroup]:
+    """Enter it before anything uses CUDA. It hides all GPUs but one, which the twin and the engine then both take."""
+    if distributed.is_torchelastic_launched() and (count := torch.cuda.device_count()) > 1:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(os.environ["LOCAL_RANK"]) % count]
+    with assemble("cpu") as group:  # They exchange only arrays that are on the CPU.
+        yield group

@@ -1,0 +1,24 @@
+"""What glibc's allocator needs to be told about large models and about gradients."""
+
+import ctypes
+import gc
+import platform
+
+_LARGE = 2**24
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def sweep(model_bytes: int) -> None:
+    """Graphs are cyclic, so their weights outlive them, and glibc then keeps the holes that those leave in its heap."""
+    if model_bytes > _LARGE:
+        gc.collect()
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """Each gradient frees all of its activations. Getting them back from the system can take as long as the sums."""
+    if _GLIBC:
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 2**28)

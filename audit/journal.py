@@ -39,7 +39,7 @@ class Journal:
     def keep(self, chunk: Chunk, measured: Sequence[Results]) -> None:
         arrays: Any = {f"{n}:{key}": rows for n, own in enumerate(measured) for key, rows in own.as_arrays().items()}
         with replacing(file := self._file(chunk)) as stream:
-            np.savez(stream, indices=chunk.indices, images=chunk.pixels, labels=chunk.labels.numpy(), **arrays)
+            np.savez(stream, indices=chunk.indices, images=chunk.pixels, **arrays)
         self._files.append(file)
 
     def indices(self) -> NDArray[np.int64]:

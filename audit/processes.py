@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import distributed
 
-from ..train import ProcessGroup, assemble
+from ..train import ProcessGroup, assemble, under_torchrun
 
 ALONE = ProcessGroup(torch.device("cpu"))
 
@@ -15,7 +14,7 @@ ALONE = ProcessGroup(torch.device("cpu"))
 @contextmanager
 def torchrun_processes() -> Iterator[ProcessGroup]:
     """Enter it before anything uses CUDA. It hides all GPUs but one, which the twin and the engine then both take."""
-    if distributed.is_torchelastic_launched() and (count := torch.cuda.device_count()) > 1:
+    if under_torchrun() and (count := torch.cuda.device_count()) > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(os.environ["LOCAL_RANK"]) % count]
     with assemble("cpu") as group:  # They exchange only arrays that are on the CPU.

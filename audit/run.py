@@ -86,7 +86,7 @@ def audit(
     judge = processes.each(lambda: bundle.backend_for(variants, backend) if bundle else _file_backend(backend))
     dataset = processes.leader_first(lambda: load_dataset(data, progress=progress))
 
-    def prepare() -> tuple[Session, Trial]:
+    def open_session() -> tuple[Session, Trial]:
         if bundle:
             lineup = _renamed(bundle_lineup(bundle, variants, judge, url), given)
         else:
@@ -95,9 +95,9 @@ def audit(
         asked = options.with_terms(model_labelled=labelled.labelling == "model")
         published = None if cifar10_c is None else Path(cifar10_c)
         session = Session(lineup, labelled, asked, published, folder, progress, remark, processes)
-        return session, session.try_out()
+        return session, session.prepare()
 
-    session, trial = processes.each(prepare)
+    session, trial = processes.each(open_session)
     waiting = partial(remark, printable(f"Another audit is writing to {folder}: waiting for it to end."))
     with exclusive(folder, waiting) if folder else nullcontext(), resumable(remark if folder else unheard):
         return processes.from_leader(partial(_kept, session.run(trial), session, bundle))

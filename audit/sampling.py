@@ -70,6 +70,12 @@ class Sampler:
         self.shape, self._given, self._seed = shape, (split, shape, seen), seed
         self._stream = self._images(split, split.order(seed), shape, seen)
 
+    @property
+    def expected(self) -> int:
+        """Roughly how many images it will have given in the end, to judge by those so far."""
+        drawn = self.taken + self.seen + self.copies.total()
+        return round(len(self._given[0]) * self.taken / drawn) if self.taken else len(self._given[0])
+
     def again(self, seed: int | None = None) -> "Sampler":
         """From the start, in the same order unless `seed` gives another."""
         return Sampler(*self._given, self._seed if seed is None else seed)

@@ -20,13 +20,13 @@ from .attacks.budget import LEAST_TO_LOSE, is_smallest
 from .checks import Results
 from .forecast import Forecast
 from .journal import Journal
+from .measuring import MeasuredImages
 from .models.lineup import Lineup
 from .options import Options
 from .processes import ALONE
 from .report.measurements import measurements
 from .report.notes import notes_on
 from .result import AuditResult
-from .sample import Sample
 from .sampling import Sampler, chunk_size, planned_sizes
 from .trial import Trial, try_out
 from .verdict.classes import ClassList
@@ -34,7 +34,7 @@ from .verdict.compare import Comparison
 from .verdict.enough import too_few_for_a_pass
 
 _CURVE_IMAGES = 100
-_PROBED_IMAGES = 32
+_PROBED_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Session:
     processes: ProcessGroup = ALONE
 
     @exact_arithmetic()
-    def try_out(self) -> Trial:
+    def prepare(self) -> Trial:
         """All that can refuse the input, and nothing that writes."""
         lineup, asked, split = self.lineup, self.asked, self.dataset.audit_split(self.lineup.classes)
         published = CifarC(self.cifar10_c, CORRUPTIONS, self.dataset) if self.cifar10_c else None
@@ -68,7 +68,7 @@ class Session:
         models = [model.seeded([asked.seed, number]) for number, model in enumerate(lineup.models)]
         # Not in the audit's order, which begins with the very images that the same seed held out.
         (probe := Sampler(split, lineup.shape, lineup.seen, asked.seed + 1)).take(_PROBED_IMAGES)
-        expected = round(len(split) * probe.taken / (probe.taken + probe.seen)) or len(split)
+        expected = probe.expected
         if not probe.taken:
             models[0] = models[0].doubted("every image in this data was used in training or calibration")
             probe = Sampler(split, lineup.shape, Fingerprints(), asked.seed)
@@ -80,11 +80,11 @@ class Session:
         few = too_few_for_a_pass(min(expected, sizes[-1]), asked.terms.max_drop, ALPHA / len(sizes))
         if models[1:] and few:
             self.remark(f"Warning: {few}.")
-        return Trial(models, tried, options, probe.again(asked.seed), sizes, expected, classes, published, forecast)
+        return Trial(models, tried, options, probe.again(asked.seed), sizes, classes, published, forecast)
 
     @exact_arithmetic()
     def run(self, trial: Trial | None = None) -> Audited:
-        trial = trial or self.try_out()
+        trial = trial or self.prepare()
         found = (sample := self._sample(trial)).compare()
         if self._proved_fragile(found, trial.options):
             if sample.journal:
@@ -94,8 +94,8 @@ class Session:
         result = self.processes.from_leader(partial(self._result, found, sample, trial.classes))
         return Audited(result, list(found.results.values()), sample.journal)
 
-    def _sample(self, trial: Trial) -> Sample:
-        return Sample(trial, self.lineup.feeding, self.out, self.processes, self.progress)
+    def _sample(self, trial: Trial) -> MeasuredImages:
+        return MeasuredImages(trial, self.lineup.feeding, self.out, self.processes, self.progress)
 
     def _proved_fragile(self, found: Comparison, options: Options) -> bool:
         """Whether the whole attack, on more images, has shown what the trial could not."""
@@ -104,7 +104,7 @@ class Session:
             return False
         return robust < LEAST_TO_LOSE and is_smallest(options.threat, math.prod(self.lineup.shape.chw))
 
-    def _result(self, found: Comparison, sample: Sample, classes: ClassList) -> AuditResult:
+    def _result(self, found: Comparison, sample: MeasuredImages, classes: ClassList) -> AuditResult:
         lineup, models, options, terms = self.lineup, list(found.results), sample.options, sample.options.terms
         few = sample.images.first(min(sample.images.taken, _CURVE_IMAGES, chunk_size(lineup.shape)))
         threat = options.threat if sample.journal and options.attacked else None

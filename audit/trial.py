@@ -26,8 +26,6 @@ class Trial:
     options: Options
     images: Sampler
     sizes: Sequence[int]
-    expected: int
-    """Roughly how many of the images the model has not seen. Only for telling the user how far there is to go."""
     classes: ClassList
     published: CifarC | None
     forecast: Forecast

@@ -29,6 +29,7 @@ from edgeproof.export import export
 from edgeproof.runtime.images import to_batch
 
 _CHECKPOINTS = Path(__file__).parent.parent / "checkpoints"
+QUANTIZERS = ("edgeproof", "quantize_static")
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 8, 64])
+    parser.add_argument("--quantizers", nargs="+", choices=QUANTIZERS, default=QUANTIZERS)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     onnxruntime.set_default_logger_severity(3)
     print("| Model | Quantizer | Scale | Float | Other attacks | As audited | After the search | Verdict |")
-    for name, scale, quantizer in product(options.models, options.scales, ("edgeproof", "quantize_static")):
+    for name, scale, quantizer in product(options.models, options.scales, options.quantizers):
         (folder := options.out / f"{name}-{quantizer}-{scale}").mkdir(parents=True, exist_ok=True)
         if not (file := folder / "row.json").exists():
             file.write_text(json.dumps(measure(name, quantizer, scale, options.root, folder)))

@@ -3,7 +3,7 @@
     python benchmarks/shipped.py MODEL DATA BUNDLE [--audit SAMPLES] [--max-drop 3]
 
 `MODEL` is a checkpoint, or an ONNX file that takes NCHW images in [0, 1]. Each peer counts with its fastest form.
-With `--audit`, a file of each INT8 peer is audited too, on that peer's own engine.
+With `--audit`, our file and one of each INT8 peer are audited, each on its own engine.
 """
 
 import argparse
@@ -19,23 +19,33 @@ from speed import BATCHES, race
 
 from edgeproof.audit import audit
 from edgeproof.datasets import load_dataset
-from edgeproof.runtime import Bundle, load
+from edgeproof.runtime import Bundle, Classifier, load
 from edgeproof.runtime.images import to_batch
+from edgeproof.runtime.words import percent
 from edgeproof.train import load_checkpoint
 
 
-def audit_peers(stock: Path, images: np.ndarray, options: argparse.Namespace) -> None:
-    """NNCF is given the ONNX file here, since its OpenVINO files cannot be audited."""
-    calibration = nncf.Dataset(images[:, None], lambda image: {"images": image})
+def audit_all(stock: Path, images: np.ndarray, ours: Classifier, options: argparse.Namespace) -> None:
+    """Against the same float file. NNCF is given that ONNX file here, since its OpenVINO files cannot be audited."""
+    calibration, bundle = nncf.Dataset(images[:, None], lambda image: {"images": image}), Bundle.open(options.bundle)
     by_nncf = nncf.quantize(onnx.load(stock), calibration, preset=nncf.QuantizationPreset.MIXED)
     onnx.save(by_nncf, stock.with_name("nncf.onnx"))
-    files = {"openvino": stock.with_name("nncf.onnx"), "cpu": next(by_quantize_static(stock, images))}
-    eps = Bundle.open(options.bundle).manifest.provenance.adversarial_eps
+    files = {
+        bundle.graph_file(ours.variant): ours.engine.runs_on.backend,
+        stock.with_name("nncf.onnx"): "openvino",
+        next(by_quantize_static(stock, images)): "cpu",
+    }
+    eps = bundle.manifest.provenance.adversarial_eps
     terms = {"data": options.data, "eps": eps, "samples": options.audit, "max_drop": options.max_drop}
-    for backend, file in files.items():
-        (found,) = audit(file, reference=stock, backend=backend, **terms).candidates
+    for file, backend in files.items():
+        result = audit(file, reference=stock, backend=backend, classes=ours.classes, **terms)
+        for row in result.models:
+            print(f"{row.name:32}", *map(percent, (row.clean, row.corrupted, row.robust)))
+        (found,) = result.candidates
         drops = ", ".join(f"{check} {drop.in_points}" for check, drop in found.drops.items())
-        print(f"{file.name} on {backend}: {found.verdict.upper()}; drops: {drops}", flush=True)
+        print(
+            f"{file.name} on {backend}: {found.verdict.upper()}; drops: {drops}", *found.reasons, sep="\n", flush=True
+        )
 
 
 def main() -> None:
@@ -66,7 +76,7 @@ def main() -> None:
             for name, each in times.items():
                 print(f"{name:32}{np.median(each):9.3f}{np.median(each / times[ours.variant]):7.2f}", flush=True)
         if options.audit:
-            audit_peers(stock, images, options)
+            audit_all(stock, images, ours, options)
 
 
 if __name__ == "__main__":

@@ -78,10 +78,11 @@ class Interface:
 def _read_shape(
     file: OnnxFile, sizes: list[int | None], given: Preprocessing, data: Split | None
 ) -> tuple[InputShape, Layout, tuple[int, ...]]:
-    native, unbatched = data.common_shape() if data else None, _lacks_batch_axis(sizes)
+    unbatched = _lacks_batch_axis(sizes)
     batch, *rest = [1, *sizes] if unbatched else sizes or [None] * 4
     crop, resize = given.get("crop"), given.get("resize")
     first, last = (len(rest) == 3 and rest[axis] in (1, 3) for axis in (0, 2))
+    native = data.common_shape() if data and (None in rest or not (first or last)) else None  # It decodes images.
     layout = given.get("layout") or ("nhwc" if (last and not first) or rest[1:] == [3] else "nchw")
     if first or last or rest == [None] * 3:
         channels, height, width = rest if layout == "nchw" else (rest[2], *rest[:2])

@@ -8,9 +8,10 @@ from .engines import TARGET_NAMES
 from .paths import Paths
 from .schema import Activation, DataUse, InputShape, Precision, Record, Sha256
 
-__all__ = ["FP32", "REFERENCE", "Clipping", "Manifest", "Provenance", "Tuning", "Variant"]
+__all__ = ["FP32", "REFERENCE", "Manifest", "Provenance", "Tuning", "Variant"]
 
 Clipping = Literal["minmax", "percentile", "mse"]
+"""Only bundles of format version 1 have `percentile`."""
 
 REFERENCE = "reference"
 FP32 = "fp32"

@@ -18,7 +18,7 @@ from .schema import Record, Sha256, parse_versioned
 from .verdict import Check, Drop, Terms, Verdict
 
 __all__ = [
-    "METHOD", "AuditRecord", "choose_engine", "choose_variant", "interface_digest", "read_records",
+    "METHOD", "AuditRecord", "choose_variant", "interface_digest", "read_records",
     "standing_failure", "write_record",
 ]  # fmt: skip
 

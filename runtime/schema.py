@@ -40,7 +40,7 @@ class InputShape(Record):
     stretch: bool = False
     """Whether both sides are scaled to `resize`, or else to this size, whatever the image's proportions."""
     cropping: Cropping | None = None
-    """The library whose scaling and cropping are followed to the pixel, even for a file that has this size."""
+    """The library whose scaling and cropping are followed, even for a file that has this size."""
     reduces_jpegs: bool = False
     """Whether a large JPEG is decoded at a fraction of its size. Fingerprints hold only for one of the two ways."""
 

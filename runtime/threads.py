@@ -6,17 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-__all__ = ["cores", "in_threads"]
+__all__ = ["in_threads"]
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MOST_THREADS = 8
+_MOST_THREADS = 8
 """Each may hold a decoded photo, and more of them would only wait for the interpreter."""
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def image_threads() -> int:
+    return min(cores(), _MOST_THREADS)
 
 
 def pool(workers: int) -> ThreadPoolExecutor:
@@ -25,7 +29,7 @@ def pool(workers: int) -> ThreadPoolExecutor:
 
 def in_threads(work: Callable[[T], R], items: Sequence[T], *, light: bool = False) -> Iterator[R]:
     """`map`, for work that a library does outside the interpreter's lock. `light` work is faster on one thread."""
-    threads = min(cores(), MOST_THREADS)
+    threads = image_threads()
     return map(work, items) if light or min(threads, len(items)) < 2 else pool(threads).map(work, items)
 
 

@@ -76,12 +76,17 @@ class ProcessGroup:
         return self.each(lambda: own[0] if own else work())
 
 
+def under_torchrun() -> bool:
+    """Some builds of PyTorch, such as Jetson's, have no distributed package to ask."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 @contextmanager
 def assemble(device_name: str | None) -> Iterator[ProcessGroup]:
     if device_name == "cuda" and not torch.cuda.is_available():
         raise RequirementError("CUDA was asked for, but this PyTorch finds no GPU")
     device = torch.device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if not distributed.is_torchelastic_launched():
+    if not under_torchrun():
         yield ProcessGroup(device)
         return
     if device.type == "cuda":

@@ -25,7 +25,7 @@ class Round:
     reach: float = math.inf
     draws: int = 4
     """Paths for each gradient, if the model is random."""
-    rough: bool = False
+    halved: bool = False
     """Whether it may compute in bfloat16. A later round must then take the images that came close."""
 
 
@@ -68,8 +68,8 @@ class AttackPlan:
         return replace(self, untargeted=self.untargeted[:rounds], targeted=self.targeted[:rounds])
 
 
-_UNTARGETED = (Round(10, draws=2, rough=True), Round(30, 0.1), Round(100, 0))
-_TARGETED = (Round(5, draws=2, rough=True), Round(20, 0.5, rough=True), Round(100, 0.08), Round(300, 0))
+_UNTARGETED = (Round(10, draws=2, halved=True), Round(30, 0.1), Round(100, 0))
+_TARGETED = (Round(5, draws=2, halved=True), Round(20, 0.5), Round(100, 0.08), Round(300, 0))
 
 PLANS: dict[Effort, AttackPlan] = {
     "quick": AttackPlan("pgd", pgd, (Round(20), Round(100, 0)), queries_without_twin=300),

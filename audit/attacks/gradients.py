@@ -22,7 +22,7 @@ from ...perturb import (
 )
 from ..models.model import Scores
 from .efforts import AttackName, AttackPlan, Round
-from .rough import rough_twin
+from .halved import halved_twin
 from .worst import WorstExamples
 
 _FGSM_DRAWS = 4
@@ -58,8 +58,8 @@ class GradientAttacks:
         self.twin_fooled = np.zeros(len(worst.images), bool)
 
     @cached_property
-    def _rough(self) -> Model | None:
-        return rough_twin(self._worst, self._batch)
+    def _halved(self) -> Model | None:
+        return halved_twin(self._worst, self._batch)
 
     def fgsm(self, rows: Tensor) -> Tensor:
         attack = partial(fgsm, self._twin, threat=self._threat, draws=self._model.draws(_FGSM_DRAWS))
@@ -127,9 +127,9 @@ class GradientAttacks:
                 if not len(pairs):
                     break
                 images, labels = self._on_device(rows[pairs])
-                rough = self._rough if this.rough else None
+                halved = self._halved if this.halved else None
                 found = attack(
-                    rough or self._twin,
+                    halved or self._twin,
                     images,
                     labels,
                     self._threat,
@@ -141,8 +141,8 @@ class GradientAttacks:
                     gap=self._gap * 3**number,
                 )
                 np.minimum.at(reached, rows[pairs].numpy(), worst.offer(name, rows[pairs], found.examples)[1])
-                # An example that fools only the rough twin says nothing of the exact one, which takes it up next.
-                margins = found.margins.cpu().clamp(min=0 if rough else -torch.inf)
+                # An example that fools only the bfloat16 twin says nothing of the exact one, which takes it up next.
+                margins = found.margins.cpu().clamp(min=0 if halved else -torch.inf)
                 left[pairs], unfinished[pairs] = left[pairs].minimum(margins), found.unfinished.cpu()
         self.unfinished[rows[unfinished].numpy()] = True
         self.twin_fooled[rows[left < -self._gap].numpy()] = True

@@ -38,7 +38,7 @@ def _results(suite: AttackSuite) -> AttackResults:
         scores=scores * ~presumed,
         answers=answers,
         within_reach=presumed,
-        worked_round=np.full(len(scores), "workaround" in suite.after),
+        met_workaround=np.full(len(scores), "workaround" in suite.after),
         found_by=np.where(presumed, "within reach", worst.found_by),
         after=after,
         alone=suite.alone,

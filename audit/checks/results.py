@@ -39,7 +39,7 @@ class CorruptionResults(CheckResults):
 class AttackResults(AnswerResults):
     within_reach: NDArray[np.bool_]
     """Images that the engine got right, and that count as lost since the attack on its rounding was closing in."""
-    worked_round: NDArray[np.bool_]
+    met_workaround: NDArray[np.bool_]
     """Images that met the slower attacks, for masked gradients."""
     found_by: NDArray[np.str_]
     after: dict[AttackName, Scores] = {}

@@ -32,7 +32,7 @@ def measurements(
     def measured(model: ModelUnderTest) -> Measurement:
         results, base = found.results[model], found.results[reference].corruption
         attack, cells = results.adversarial, results.corruption
-        masked = attack is not None and attack.worked_round.any()
+        masked = attack is not None and attack.met_workaround.any()
         return Measurement(
             name=model.name,
             sha256=model.sha256,

@@ -29,8 +29,8 @@ from .timing import Timer, fastest_in_float
 from .trials import Trials
 
 
-@dataclass(frozen=True)
-class Order:
+@dataclass(frozen=True, kw_only=True)
+class ShipRequest:
     """What the user asked for."""
 
     model: Model
@@ -58,47 +58,49 @@ class Chosen:
     eps_for_audit: float | None
     backend: str
     """The fastest for `fp32`."""
-    spare_fp32: bool
+    fp32_needs_no_attack: bool
     """Whether `fp32` can be judged without an attack, as a copy of the reference."""
     journal: SearchJournal
     notes: tuple[str, ...]
 
 
-def choose(order: Order, dataset: Dataset, progress: Progress, remark: Remark) -> Chosen:
-    simulated = order.simulated
-    source = open_source(order.model, order.preprocessing, dataset, order.targets, order.paths, order.path_seed)
-    targets, notes = _able_to_run(source, order.targets)
-    dataset, images = divide(source, dataset, order.options, progress, remark)
-    asked = order.options.with_terms(model_labelled=dataset.labelling == "model")
+def choose(request: ShipRequest, dataset: Dataset, progress: Progress, remark: Remark) -> Chosen:
+    simulated = request.simulated
+    source = open_source(
+        request.model, request.preprocessing, dataset, request.targets, request.paths, request.path_seed
+    )
+    targets, notes = _able_to_run(source, request.targets)
+    dataset, images = divide(source, dataset, request.options, progress, remark)
+    asked = request.options.with_terms(model_labelled=dataset.labelling == "model")
     graphs = check_originals(source, images.clean)
     backends = [CPU.backend] if simulated else [each.backend for each in targets]
     engines, seen = [backend.identity() for backend in backends], sha256(source.fingerprints.packed())
-    identity = [graphs[1].variant.sha256, order.paths, seen, asked, engines, order.minutes, order.max_latency]
-    journal = SearchJournal(order.report, repr(identity))
-    force = order.force or journal.wrote(order.out)
-    check_destination(order.out, force=force)
+    identity = [graphs[1].variant.sha256, request.paths, seen, asked, engines, request.minutes, request.max_latency]
+    journal = SearchJournal(request.report, repr(identity))
+    force = request.force or journal.wrote(request.out)
+    check_destination(request.out, force=force)
     if journal.resumes:
         remark("Resuming the search that was interrupted.")
 
     with resumable(remark):
         fastest = journal.recall_or("engine", str, lambda: fastest_in_float(source, backends, images.clean).name)
         timer = Timer(source, BACKENDS[fastest], images.clean, simulated=simulated)
-        progress("searching", 0, round(60 * order.minutes), f"screening {REFERENCE}")
+        progress("searching", 0, round(60 * request.minutes), f"screening {REFERENCE}")
         screen = _screen(timer, source, images, asked)
         notes += [*(dataset.notes if simulated else ()), *source.notes, *screen.notes(audit_follows=not simulated)]
-        trials = Trials(source, images, timer, screen, journal, 60 * order.minutes, progress)
-        found = (search := Search(trials, order.max_latency, remark)).run([] if screen.obstacle else targets)
+        trials = Trials(source, images, timer, screen, journal, 60 * request.minutes, progress)
+        found = (search := Search(trials, request.max_latency, remark)).run([] if screen.obstacle else targets)
         ladder = search.ladder[-1:] if simulated else search.ladder
         graphs += [check_graph(source, each.plan, each.graph, images.clean, each.tuning) for each, _ in ladder]
-        write_bundle(order.out, source, graphs, dataset.use(len(images.clean)), force=force)
-        journal.note_bundle(order.out)
+        write_bundle(request.out, source, graphs, dataset.use(len(images.clean)), force=force)
+        journal.note_bundle(request.out)
     return Chosen(
         search=found,
         ladder=[attempt for _, attempt in ladder],
         options=screen.options,
         eps_for_audit=screen.eps_for_audit,
         backend=fastest,
-        spare_fp32=graphs[0].content == graphs[1].content
+        fp32_needs_no_attack=graphs[0].content == graphs[1].content
         and not screen.obstacle
         and len(screen.options.terms.checks) > 1,
         journal=journal,

@@ -25,7 +25,7 @@ def audit_ladder(run: partial[AuditResult], chosen: Chosen, folder: Path) -> tup
             break
         _move_report(scratch / rung.name, folder)
         passed = found
-    checks = [check for check in run.keywords["checks"] if not (chosen.spare_fp32 and check == "adversarial")]
+    checks = [check for check in run.keywords["checks"] if not (chosen.fp32_needs_no_attack and check == "adversarial")]
     return passed or run(variants=[FP32], checks=checks, out=folder), turned_down
 
 

@@ -30,7 +30,7 @@ from ...runtime.verdict import Check, Effort, Norm
 from ..destination import check_destination
 from ..sources import PathChoice
 from ..targets import CPU, TARGETS, Target, find_targets
-from .choosing import Order, choose
+from .choosing import ShipRequest, choose
 from .final import TURNED_DOWN_FOLDER, audit_ladder
 from .journal import has_unfinished_search
 from .notes import device_commands, outcome_notes
@@ -85,7 +85,7 @@ def ship(
     if not 0 < minutes <= _MOST_MINUTES or not 0 < (1 if max_latency is None else max_latency) < math.inf:
         raise InputError(f"--minutes is above 0 and at most {_MOST_MINUTES:,}, and --max-latency is above 0")
     out, described = Path(out), stated(preprocessing)
-    folder = unused_folder(out, "ship", [RESULT_FILE]) if report is None else Path(report)
+    folder = unused_folder(out, f"ship {out.resolve()}", [RESULT_FILE]) if report is None else Path(report)
     check_outside(folder, out, "--report")
     (targets, simulated), unfinished = _targets(target, random=paths == "random"), has_unfinished_search(folder)
     if simulated and max_latency:
@@ -94,10 +94,21 @@ def ship(
     check_writable(folder / RESULT_FILE)
     if (earlier := [folder / name for name in _WRITTEN if (folder / name).exists()]) and not (force or unfinished):
         raise InputError(f"{folder} holds another run's report: choose another --report, or replace it with --force")
-    order = Order(
-        model, described, asked, targets, simulated, minutes, max_latency, paths, path_seed, out, folder, force
+    request = ShipRequest(
+        model=model,
+        preprocessing=described,
+        options=asked,
+        targets=targets,
+        simulated=simulated,
+        minutes=minutes,
+        max_latency=max_latency,
+        paths=paths,
+        path_seed=path_seed,
+        out=out,
+        report=folder,
+        force=force,
     )
-    chosen = choose(order, load_dataset(data, progress=progress), progress, remark)
+    chosen = choose(request, load_dataset(data, progress=progress), progress, remark)
     found, terms, notes = chosen.search, chosen.options.terms, list(chosen.notes)
     sweep(found.attempts[0].bytes)
     for file in earlier:

@@ -44,7 +44,8 @@ class CheckpointSource(Source):
         checkpoint = load_checkpoint(file)
         info, self._model, self.fingerprints = checkpoint.info, checkpoint.model, checkpoint.fingerprints
         self.name, self.shape, self.classes, self.training = info.model.name, info.input, info.classes, info.training
-        if info.training.source in NAMES:  # No fingerprint is of a JPEG, whichever release trained it.
+        # A public set with a test split of its own has no large JPEGs to recognise, whichever release trained on it.
+        if info.training.source in NAMES and info.training.split_seed is None:
             self.shape = info.input.model_copy(update={"reduces_jpegs": True})
         self.sha256, self.adversarial_eps = sha256(file.read_bytes()), info.recipe.adversarial
         self._random, self._targets = paths == "random", targets

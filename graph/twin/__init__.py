@@ -1,6 +1,6 @@
 """The twin: the very ONNX graph as a torch module, to take gradients through and to train."""
 
-from .arithmetic import exact_arithmetic, has_bfloat16, has_fast_bfloat16
+from .arithmetic import exact_arithmetic, has_bfloat16
 from .program import UnsupportedError
 from .twin import Saturation, Twin, twin_batch
 
@@ -10,6 +10,5 @@ __all__ = [
     "UnsupportedError",
     "exact_arithmetic",
     "has_bfloat16",
-    "has_fast_bfloat16",
     "twin_batch",
 ]

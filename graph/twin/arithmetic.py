@@ -12,14 +12,11 @@ _OWN_SETTING: dict[str, Any] = {"fp32_precision": "ieee"} if hasattr(torch.backe
 
 
 def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device has instructions for it. Emulating them is slower than FP32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether it is a processor with instructions for it. Any with AVX-512 can emulate them, at a loss."""
-    return device.type == "cpu" and has_bfloat16(device) and torch.cpu._is_avx512_bf16_supported()
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return not emulated and torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from ..classifier import Classifier
 from ..errors import InputError, reading
 from ..images import Batch, read_fitted, to_batch
 from ..probes import probe_images
-from ..threads import MOST_THREADS, cores
+from ..threads import image_threads
 from .batcher import Answer, Batcher, UnavailableError
 from .gate import refusal
 from .hangup import while_connected
@@ -35,7 +35,7 @@ class Endpoints:
     def __init__(self, name: str, classifier: Classifier, batcher: Batcher, metrics: Metrics) -> None:
         self._name, self._classifier, self._batcher, self._metrics = name, classifier, batcher, metrics
         self._facts = facts_of(classifier)
-        self._decoder = ThreadPoolExecutor(min(cores(), MOST_THREADS), "decoder")
+        self._decoder = ThreadPoolExecutor(image_threads(), "decoder")
         self._decoding = 0
 
     def app(self) -> Starlette:

@@ -18,12 +18,12 @@ LAUNCHER += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "--n
 # Each process notes the chunks that it measures, and how each audit ends.
 PROGRAM = """
 import json, os, pathlib, sys
-from edgeproof.audit import audit, sample, torchrun_processes
+from edgeproof.audit import audit, measuring, torchrun_processes
 from edgeproof.audit.attacks import efforts, suite
 from edgeproof.runtime import InputError
 
-rank, bundle, measure, seen = os.environ["RANK"], sys.argv[1], sample.measure, {}
-sample.chunk_size = lambda shape: 6
+rank, bundle, measure, seen = os.environ["RANK"], sys.argv[1], measuring.measure, {}
+measuring.chunk_size = lambda shape: 6
 suite.WORKAROUND = efforts.AttackPlan("workaround", efforts.pgd, (efforts.Round(3),), square_queries=5)
 
 def noted(job):
@@ -41,7 +41,7 @@ def run(name, **changes):
         outcome = str(error)
     seen[name] = outcome, chunks
 
-sample.measure, stop_at = noted, 0
+measuring.measure, stop_at = noted, 0
 with torchrun_processes() as group:
     run("plain")
     if group.size > 1:
@@ -52,7 +52,7 @@ with torchrun_processes() as group:
         run("other terms", eps=0.03 + int(rank) / 100)
         run("other images", data=f"{rank}.npz")
         run("missing", data=f"{2 * int(rank)}.npz")
-    sample.signs_shown = lambda name, signs: ["the first chunk makes every model suspect"]
+    measuring.signs_shown = lambda name, signs: ["the first chunk makes every model suspect"]
     run("suspect")
 pathlib.Path(f"{rank}.json").write_text(json.dumps(seen))
 """

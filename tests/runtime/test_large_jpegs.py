@@ -50,7 +50,7 @@ def test_it_gives_nearly_the_pixels_of_the_whole_photo(tmp_path, way, orientatio
     [
         ("a.jpg", (809, 601), {"reduces_jpegs": False}),
         ("a.jpg", (809, 601), {"interpolation": "nearest"}),
-        ("a.jpg", (400, 127), {}),
+        ("a.jpg", (400, 191), {}),
         ("a.png", (809, 601), {}),
     ],
 )
@@ -108,11 +108,15 @@ def test_training_the_audit_and_prediction_see_the_same_pixels(tmp_path):
     np.testing.assert_array_equal(classifier.logits(audited), classifier.logits(evidence["images"]))
 
 
-@pytest.mark.parametrize(("source", "reduces"), [("photos", False), ("cifar10", True)])
-def test_an_earlier_model_that_may_have_seen_large_photos_still_decodes_them_whole(tmp_path, source, reduces):
+@pytest.mark.parametrize(
+    ("source", "seed", "reduces"), [("photos", None, False), ("svhn", 0, False), ("cifar10", None, True)]
+)
+def test_an_earlier_model_that_may_have_seen_large_photos_still_decodes_them_whole(tmp_path, source, seed, reduces):
     """Or an audit would not recognise them as its training images."""
     earlier = load_checkpoint(FORMATS / "v1/model.safetensors")
-    info = earlier.info.model_copy(update={"training": earlier.info.training.model_copy(update={"source": source})})
+    info = earlier.info.model_copy(
+        update={"training": earlier.info.training.model_copy(update={"source": source, "split_seed": seed})}
+    )
     save_checkpoint(replace(earlier, info=info), tmp_path / "m")
     assert load(export(tmp_path / "m", out=tmp_path / "b", targets=["cpu"]).bundle).input.reduces_jpegs is reduces
     assert not load(FORMATS / "v1/bundle").input.reduces_jpegs

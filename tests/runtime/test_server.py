@@ -260,7 +260,10 @@ def eventually(condition):
 def test_work_whose_client_has_hung_up_is_dropped(bundles, tmp_path, stage):
     calls, hold, decoding = tmp_path / "calls", tmp_path / "hold", stage == "routes.read_fitted"
     hold.touch()
-    options, setup = ("--max-batch", 1, "--max-queue", 4), f"{HELD}{stage} = held({stage})\nroutes.MOST_THREADS = 1"
+    options, setup = (
+        ("--max-batch", 1, "--max-queue", 4),
+        f"{HELD}{stage} = held({stage})\nroutes.image_threads = lambda: 1",
+    )
     with running(bundles["dcc-ecnn"], *options, setup=setup, CALLS=str(calls), HOLD=str(hold)) as found:
         path, body = ("/predict", saved(Image.new("L", (28, 28)), "PNG")) if decoding else (found.infer, request(ONE))
         with ExitStack() as clients:

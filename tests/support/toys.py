@@ -63,7 +63,7 @@ def subject(model, *, twin=None, probabilities=None):
 def results(robust, signs=()):
     """Those of a model that is right on every clean image of two classes."""
     labels, never = np.arange(len(robust)) % 2, np.zeros(len(robust), bool)
-    flags = {"within_reach": never, "worked_round": never, "found_by": never}
+    flags = {"within_reach": never, "met_workaround": never, "found_by": never}
     attack = AttackResults(scores=robust, answers=labels, signs=dict(signs), **flags)
     return Results(labels=labels, clean=AnswerResults(scores=np.ones(len(robust)), answers=labels), adversarial=attack)
 

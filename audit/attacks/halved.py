@@ -5,21 +5,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...graph import has_fast_bfloat16
+from ...graph import has_bfloat16
 from ...perturb import Model, log_odds_of_error, loss_gradient, margin
 from .worst import WorstExamples
 
 _TRIED = 32
 _LEAST_ALIGNED = 0.97
-"""The share of the exact step's gain that a step along the rough gradient must have."""
+"""The share of the exact step's gain that a step along the bfloat16 gradient must have."""
 _MOST_NOISE = 0.03
 """The error of a margin, as a share of what one step takes off it. The next round's reach is several times that."""
 
 
-def rough_twin(worst: WorstExamples, batch: int) -> Model | None:
+def halved_twin(worst: WorstExamples, batch: int) -> Model | None:
     """None unless it is faster here, and follows the exact twin closely on some of these images at this eps."""
     model = worst.model
-    if model.twin is None or model.twin.rounds or not has_fast_bfloat16(model.device):
+    if model.twin is None or model.twin.rounds or model.device.type != "cpu" or not has_bfloat16(model.device):
         return None
     images, labels = (x[: min(batch, _TRIED)] for x in (worst.images, worst.labels))
     exact = model.differentiable(None if model.paths is None else model.paths.first)

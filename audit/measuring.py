@@ -20,7 +20,7 @@ from .trial import Trial
 from .verdict.compare import Comparison, compare
 
 
-class Sample:
+class MeasuredImages:
     def __init__(
         self, trial: Trial, feeding: str, out: Path | None, processes: ProcessGroup, progress: Progress
     ) -> None:
@@ -28,12 +28,12 @@ class Sample:
         self.options, self.images, self._trial = options, trial.images.again(), trial
         self._processes, self._progress = processes, progress
         self._results: list[Results] = []
-        files = [(model.sha256, model.engine.runs_on, model.masked) for model in models], feeding
-        method = version("edgeproof"), METHOD, options.terms, options.attacks, options.seed, bool(trial.published)
+        files = [(model.sha256, model.engine.runs_on, model.twin is None, model.masked) for model in models], feeding
+        method = version("edgeproof"), METHOD, options.terms, options.attacks, options.seed
         identity = json.dumps([files, method], default=str)
-        self._agree(f"{identity} {trial.sizes}", "files, engines and options")
-        published = str(trial.published and trial.published.folder)
-        self.journal = out and Journal(out, identity + published, len(models))
+        judging = trial.sizes, options.allow_missing_classes, [model.doubts for model in models], bool(trial.published)
+        self._agree(f"{identity} {judging}", "files, engines and options")
+        self.journal = out and Journal(out, f"{identity} {trial.published and trial.published.folder}", len(models))
 
     def compare(self) -> Comparison:
         classes = replace(self._trial.classes, copies=self.images.copies)
@@ -56,7 +56,7 @@ class Sample:
         self._trial.forecast.begin(self._done, size)
         while self._agree(self._processes.each(fill), "images"):
             done, first = self._done, waiting[0]
-            if recalled := self._processes.from_leader(partial(self.journal.recall, first) if self.journal else list):
+            if recalled := self._recall(first):
                 self._add(recalled)
                 del waiting[0]
             else:
@@ -75,9 +75,15 @@ class Sample:
         for count, (chunk, (results,)) in enumerate(zip(chunks, found, strict=False)):
             if self._suspects() != suspects:
                 return count
-            self._processes.from_leader(partial(self.journal.keep, chunk, results) if self.journal else list)
+            self._keep(chunk, results)
             self._add(results)
         return len(chunks)
+
+    def _recall(self, chunk: Chunk) -> Sequence[Results] | None:
+        return self._processes.from_leader(lambda: self.journal and self.journal.recall(chunk))
+
+    def _keep(self, chunk: Chunk, results: Sequence[Results]) -> None:
+        self._processes.from_leader(lambda: self.journal and self.journal.keep(chunk, results))
 
     def _add(self, more: Sequence[Results]) -> None:
         self._results = list(map(Results.joined, zip(*filter(None, (self._results, more)), strict=True)))
@@ -93,5 +99,5 @@ class Sample:
         return own
 
     def _announce(self, size: int, model: ModelUnderTest | None = None, stage: str = "") -> None:
-        total = max(self._done, min(size, self._trial.expected))
-        self._progress("auditing", self._done, total, f"{model.name}: {stage}" if model else "")
+        detail = f"{model.name}: {stage}" if model else ""
+        self._progress("auditing", self._done, min(size, self.images.expected), detail)

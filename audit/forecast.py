@@ -50,6 +50,6 @@ class Forecast:
 
 def _duration(seconds: float) -> str:
     minutes = round(seconds / _MINUTE)
-    if seconds < _MINUTE:
-        return "under a minute"
-    return f"about {minutes} minute{'s' * (minutes > 1)}" if minutes < 100 else f"about {seconds / 3600:.1f} hours"
+    if seconds < 1.5 * _MINUTE:
+        return "under 15 seconds" if seconds < 10 else f"about {round(seconds, -1):.0f} seconds"
+    return f"about {minutes} minutes" if minutes < 100 else f"about {seconds / 3600:.1f} hours"

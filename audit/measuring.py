@@ -100,4 +100,4 @@ class MeasuredImages:
 
     def _announce(self, size: int, model: ModelUnderTest | None = None, stage: str = "") -> None:
         detail = f"{model.name}: {stage}" if model else ""
-        self._progress("auditing", self._done, min(size, self.images.expected), detail)
+        self._progress("auditing", self._done, min(size, self.images.expected(self._trial.share_new)), detail)

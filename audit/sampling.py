@@ -71,10 +71,17 @@ class Sampler:
         self._stream = self._images(split, split.order(seed), shape, seen)
 
     @property
-    def expected(self) -> int:
-        """Roughly how many images it will have given in the end, to judge by those so far."""
-        drawn = self.taken + self.seen + self.copies.total()
-        return round(len(self._given[0]) * self.taken / drawn) if self.taken else len(self._given[0])
+    def share_new(self) -> float:
+        """Of the images that it has drawn so far."""
+        return self.taken / self._drawn if self.taken else 1
+
+    def expected(self, share_new: float) -> int:
+        """How many images it will have given in the end, if that share of the rest is new."""
+        return self.taken + round(share_new * (len(self._given[0]) - self._drawn))
+
+    @property
+    def _drawn(self) -> int:
+        return self.taken + self.seen + self.copies.total()
 
     def again(self, seed: int | None = None) -> "Sampler":
         """From the start, in the same order unless `seed` gives another."""

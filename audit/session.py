@@ -68,7 +68,8 @@ class Session:
         models = [model.seeded([asked.seed, number]) for number, model in enumerate(lineup.models)]
         # Not in the audit's order, which begins with the very images that the same seed held out.
         (probe := Sampler(split, lineup.shape, lineup.seen, asked.seed + 1)).take(_PROBED_IMAGES)
-        expected = probe.expected
+        share_new = probe.share_new
+        expected = round(share_new * len(split))
         if not probe.taken:
             models[0] = models[0].doubted("every image in this data was used in training or calibration")
             probe = Sampler(split, lineup.shape, Fingerprints(), asked.seed)
@@ -80,7 +81,7 @@ class Session:
         few = too_few_for_a_pass(min(expected, sizes[-1]), asked.terms.max_drop, ALPHA / len(sizes))
         if models[1:] and few:
             self.remark(f"Warning: {few}.")
-        return Trial(models, tried, options, probe.again(asked.seed), sizes, classes, published, forecast)
+        return Trial(models, tried, options, probe.again(asked.seed), sizes, share_new, classes, published, forecast)
 
     @exact_arithmetic()
     def run(self, trial: Trial | None = None) -> Audited:

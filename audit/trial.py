@@ -26,6 +26,8 @@ class Trial:
     options: Options
     images: Sampler
     sizes: Sequence[int]
+    share_new: float
+    """Roughly, of the images, those that the model has not seen. Only for telling the user how far there is to go."""
     classes: ClassList
     published: CifarC | None
     forecast: Forecast

@@ -1,5 +1,6 @@
 """The commands that run on a device, without torch."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from typer import Argument, Option
 from ..runtime import InputError
 from ..runtime.words import printable
 from . import show
-from .options import Backend, BundlePath, Force, Json, Name, Threads, Variant, Variants, words
+from .options import Backend, BundlePath, Json, Name, Threads, Variant, Variants, words
 from .terminal import progress_display, remark, say
 
 
@@ -124,7 +125,7 @@ def triton(
     variant: Annotated[
         str | None, Option(metavar="NAME", help="By default fp32, unless it has failed an audit.")
     ] = None,
-    force: Force = False,
+    force: Annotated[bool, Option("--force", help="Replace the model of that name in --out.")] = False,
     json: Json = False,
 ) -> None:
     """Write one variant into a Triton model repository."""
@@ -135,6 +136,8 @@ def triton(
         show.as_json(result)
     else:
         say(f"Wrote {result.variant} to {printable(result.model)}. No audit covers Triton's own engine.")
+        say("Clients send images that are already scaled and cropped, as FP32 in [0, 1]. Start it with:")
+        say(printable(f"  tritonserver --model-repository {shlex.quote(str(out))}"))
 
 
 def doctor(

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from ..runtime.words import fraction, printable
 from . import show
 from .options import (
+    ANY_DATA_HELP,
     DATA_HELP,
     AllowMissingClasses,
     Backend,
@@ -108,7 +109,7 @@ def train(
 def export(
     model: Exportable,
     out: NewBundle,
-    data: Annotated[str | None, Option(metavar="NAME|PATH", help=f"To calibrate INT8 on. {DATA_HELP}")] = None,
+    data: Annotated[str | None, Option(metavar="NAME|PATH", help=f"To calibrate INT8 on. {ANY_DATA_HELP}")] = None,
     target: Annotated[list[str] | None, Option(metavar="cpu|openvino|tensorrt", help="Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(metavar="fp32|fp16|bf16|int8", help="Repeatable.")] = None,
     paths: Paths = "fixed",

@@ -40,7 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return BROKEN_PIPE
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name in _TRAIN_EXTRA:
-            return _refuse(str(missing_extra(error.name, "train,cpu")))
+            return _refuse(
+                f"this needs PyTorch and the rest of the train extra, and {missing_extra(error.name, 'train,cpu')}"
+            )
         traceback.print_exc()
         print("edgeproof crashed. This is a bug, not a verdict.", file=sys.stderr)
         return CRASH

@@ -11,11 +11,13 @@ from typer import Argument, Option
 from ..runtime.words import fraction
 
 DATA_HELP = (
-    "Class folders, a CSV of files and labels, a folder of unlabelled images, an .npz file or a public set's folder; "
+    "Class folders, a CSV of files and labels, an .npz file or a public set's folder; "
     "or mnist, fashion-mnist, cifar10, cifar100, svhn or stl10, which are downloaded; or fashion-mnist-sample."
 )
 
-Data = Annotated[str, Option(metavar="NAME|PATH", help=DATA_HELP)]
+ANY_DATA_HELP = f"{DATA_HELP} A folder of unlabelled images serves too."
+
+Data = Annotated[str, Option(metavar="NAME|PATH", help=ANY_DATA_HELP)]
 BundlePath = Annotated[Path, Argument(help="A folder written by `edgeproof export`.")]
 Backend = Annotated[
     str | None, Option(metavar="NAME", help="tensorrt, cuda, cpu or openvino. By default, one that suits the variant.")

@@ -149,7 +149,9 @@ def shipped(result: "ShipResult") -> None:
             "-" if row.latency_ms is None else f"{row.latency_ms:.2f} ms",
             f"{row.speedup:.1f}x",
             size(row.bytes),
-            Text("chosen", "bold") if row == search.winner else row.outcome,
+            Text("chosen" if result.variant == row.name else "turned down", "bold")
+            if row == search.winner
+            else row.outcome,
         )
     speed = "an estimate from the arithmetic" if result.simulated else "the mean for one image and for a batch"
     say(

@@ -69,7 +69,7 @@ def bench(
                 found.append(engines[name].latency_ms(images, paths.draw(rng) if paths else None))
                 spent += found[-1]
     timings = tuple(_timing(name, batch, found) for (name, batch), found in times.items())
-    return BenchResult(kind.identity(), timings, () if variants else opened.notes)
+    return BenchResult(kind.identity(), timings, () if variants else opened.left_out_by(kind))
 
 
 def _timing(variant: str, batch: int, times: list[float]) -> Timing:

@@ -83,6 +83,14 @@ class Bundle:
     def deployed_by(self, backend: type[Backend]) -> list[str]:
         return [name for name, each in self.manifest.variants.items() if backend.deploys(each.target, each.precision)]
 
+    def left_out_by(self, backend: type[Backend]) -> tuple[str, ...]:
+        """Notes to go with `deployed_by`."""
+        others = [name for name in self.manifest.variants if name not in self.deployed_by(backend)]
+        return (
+            *self.notes,
+            *[f"left out, since the {backend.name} backend does not deploy them: {', '.join(others)}"] * bool(others),
+        )
+
     def backend_for(self, variants: Sequence[str], name: str | None) -> type[Backend]:
         """The named backend, or else the first that runs here and deploys these variants, or any that has a target."""
         made = [each for each in map(self.variant, variants or self.manifest.variants) if each.target]

@@ -33,7 +33,7 @@ class ExportError(EdgeproofError):
 def missing_extra(module: str, extra: str) -> RequirementError:
     return RequirementError(
         f"{module} is not installed: add it with `pip install '.[{extra}]'` in edgeproof's source folder, "
-        f"or put [{extra}] after the wheel's name"
+        f"or put [{extra}] after the wheel's name{', in an environment without [cpu]' * (extra == 'gpu')}"
     )
 
 

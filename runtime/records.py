@@ -151,6 +151,8 @@ def _obstacle(
         return f"{name} passed the audit of an earlier edgeproof, which did not {missed}: {again}"
     if record.interface_sha256 not in (None, interface_digest(bundle.manifest)):
         return f"the PASS of {name} is void, since the manifest's classes, input or paths have changed: {again}"
+    if engine and (judge := BACKENDS.get(record.engine.backend)) and (cause := judge.obstacle()):
+        return f"{name} passed on another engine, {judge.name}, which does not run here ({cause})"
     if record.engine != engine:
         return f"{name} passed on another engine, the {record.engine}: {again} with this one"
     if record.terms.effort == "quick":

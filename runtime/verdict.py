@@ -26,10 +26,11 @@ ALPHA = 0.05
 """The highest chance that a candidate whose true drop is at the limit gets a PASS."""
 
 _DRAWS = 100_000
+_CLASSES_NAMED = 10
 _NO_ATTACK = {
     None: "",
     "fragile": ", since the reference has no adversarial robustness to lose",
-    "identical": ", since it is the reference, byte for byte",
+    "identical": ", since the file is the reference, byte for byte",
 }
 
 
@@ -73,9 +74,10 @@ class Terms(Record):
             text += f", but not {' or '.join(others)}{_NO_ATTACK[self.unattacked]}"
         if self.model_labelled:
             text += "; the images are model-labelled, so it is about agreement with the reference, and not accuracy"
-        if missing_classes:
-            named = first_few(missing_classes, 3 if missing_classes[10:] else 10)
-            text += f"; it leaves out the classes that the sample lacked ({named})"
+        if len(missing_classes) > _CLASSES_NAMED:
+            text += f"; it leaves out {len(missing_classes):,} classes that the sample lacked"
+        elif missing_classes:
+            text += f"; it leaves out the classes that the sample lacked ({first_few(missing_classes, _CLASSES_NAMED)})"
         return text
 
     @property

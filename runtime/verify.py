@@ -73,7 +73,7 @@ def verify(
     if not all(((scores >= 0) & (scores <= 1)).all() for scores in reference.values()):
         raise InputError(f"{file} is damaged: its scores are not from 0 to 1")
 
-    replays, notes = [], list(opened.notes)
+    replays, notes = [], list(opened.notes if variants else opened.left_out_by(kind))
     for name in variants or [name for name in opened.deployed_by(kind) if name != REFERENCE]:
         engine = opened.open_engine(name, kind)
         scores = _replay(opened, name, engine, file, audited, progress)

@@ -96,10 +96,10 @@ def prepare(options: TrainOptions, group: ProcessGroup, out: Path, progress: Pro
     if len(np.unique(dataset.train.labels)) < 2:
         raise InputError(f"{dataset.name} has training images of only one class, and a classifier needs two")
     splits = *_hold_out(dataset, options.get("validation"), seed), dataset.test or dataset.train[np.arange(0)]
-    shape = _input_shape(dataset.train, options.get("size"))
+    shape, scaling = _input_shape(dataset.train, options.get("size"))
     # All are decoded now, so that a broken test image cannot cost a finished run.
     decoded = (Images.decode(split, shape, group.device, out, progress) for split in splits)
-    return TrainingData(shape, dataset.classes, dataset.use(len(splits[0])), *decoded, notes=dataset.notes)
+    return TrainingData(shape, dataset.classes, dataset.use(len(splits[0])), *decoded, notes=(*dataset.notes, *scaling))
 
 
 def _hold_out(dataset: Dataset, wanted: int | None, seed: int) -> tuple[Split, Split]:
@@ -115,15 +115,17 @@ def _hold_out(dataset: Dataset, wanted: int | None, seed: int) -> tuple[Split, S
     return split[order[wanted:]], split[order[:wanted]]
 
 
-def _input_shape(split: Split, size: int | None) -> InputShape:
-    shapes = split.native_shapes()
+def _input_shape(split: Split, size: int | None) -> tuple[InputShape, list[str]]:
+    """With a note, if the images are scaled without the user's asking."""
+    shapes, notes = split.native_shapes(), []
     (height, width), *other_sizes = {shape[:2] for shape in shapes}
     if size is not None:
         height = width = size
     elif other_sizes or max(height, width) > _LARGEST_NATIVE_SIDE:
         height = width = _DEFAULT_SIDE
+        notes.append(f"the images are scaled and cropped to {width}x{height}; --size sets another side")
     try:
         channels = 1 if all(shape[2] == 1 for shape in shapes) else 3
-        return InputShape(channels=channels, height=height, width=width, reduces_jpegs=True)
+        return InputShape(channels=channels, height=height, width=width, reduces_jpegs=True), notes
     except ValidationError as error:
         raise InputError(describe(error)) from error

@@ -89,7 +89,7 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         )
         models.append(_with_twin(model, partial(Twin, graph, name, batch=manifest.batch)))
     left_out = {
-        name: "it was not asked for" if name in deployed else f"it needs {variant.target}"
+        name: "this audit was of another variant" if name in deployed else f"it needs the {variant.target} backend"
         for name, variant in manifest.variants.items()
         if name not in engines
     } | dict.fromkeys(manifest.unknown_variants, "it needs a newer edgeproof")

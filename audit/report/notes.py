@@ -30,7 +30,7 @@ def notes_on(result: AuditResult, lineup: Lineup, asked: Options, sample: Sample
     if sample.copies:
         yield f"images left out as copies or near copies of others: {sample.copies.total():,}"
     if asked.samples is not None and sample.taken < asked.samples:
-        yield f"the data has only {sample.taken:,} of the {asked.samples:,} images asked for"
+        yield f"the data has only {sample.taken:,} images to audit, where --samples would take {asked.samples:,}"
     if resumed:
         yield f"resumed: an interrupted run had measured {resumed:,} of the images"
     for model in result.models:

@@ -13,7 +13,7 @@ from ..checks.results import AttackResults, Results, drop_between
 from ..models.model import ModelUnderTest
 from .classes import ClassList, wiped_out
 from .doubts import about_the_gain, about_the_question
-from .enough import fewest_for_a_pass
+from .enough import fewest_for_a_pass, likely_enough
 
 _CLASSES_NAMED = 3
 
@@ -91,6 +91,8 @@ def judge(
             reasons[0] += f", with {count:,} counted as lost as the attack on its rounding was still closing in"
         if wide and len(candidate.labels) < (fewest := fewest_for_a_pass(terms.max_drop, alpha)):
             reasons[0] += f"; that takes at least {fewest:,}"
+        elif wide and (needed := likely_enough(len(candidate.labels), drops.values(), terms.max_drop)):
+            reasons[0] += f"; at that drop it would take about {needed:,}"
     if verdict == "pass" and theirs and ours:
         # Too few to count as a sign, these could still hide a drop: a PASS must hold with all of them lost.
         unsure = _unsettled(ours) & ~_unsettled(theirs)

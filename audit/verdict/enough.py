@@ -1,12 +1,14 @@
-"""How many images a PASS takes at the very least."""
+"""How many images a PASS takes."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
-from ...runtime.verdict import ALPHA, paired_drop
+from ...runtime.verdict import ALPHA, Drop, paired_drop
 
 _LEAST_DROP = 1e-5
+_NEAR = 0.9
 
 
 def fewest_for_a_pass(max_drop: float, alpha: float = ALPHA) -> int:
@@ -16,6 +18,14 @@ def fewest_for_a_pass(max_drop: float, alpha: float = ALPHA) -> int:
     while paired_drop(np.zeros(count), 0, alpha=alpha).upper > max_drop:  # The simulated bound errs on the wide side.
         count += 1 + count // 1000
     return count
+
+
+def likely_enough(images: int, drops: Collection[Drop], max_drop: float) -> int | None:
+    """The sample whose bounds would be within the limit, if its drops were these. None if one is too near or beyond."""
+    if any(drop.mean > _NEAR * max_drop for drop in drops):
+        return None
+    growth = max((drop.upper - drop.mean) / (max_drop - drop.mean) for drop in drops) ** 2
+    return 100 * math.ceil(growth * images / 100)
 
 
 def too_few_for_a_pass(images: int, max_drop: float, alpha: float = ALPHA) -> str | None:

@@ -21,6 +21,7 @@ def audit_ladder(run: partial[AuditResult], chosen: Chosen, folder: Path) -> tup
         found = run(variants=[rung.name], backend=rung.backend, out=scratch / rung.name)
         if found.verdict != "pass" or found.slower_than_fp32 or found.warnings:
             _move_report(scratch / rung.name, folder / TURNED_DOWN_FOLDER)
+            run.keywords["remark"](f"The audit turned {rung.name} down.")
             turned_down = found
             break
         _move_report(scratch / rung.name, folder)

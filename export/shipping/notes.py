@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...audit import ALL_CHECKS, AuditResult, Options
 from ...runtime.manifest import FP32, REFERENCE
+from .final import TURNED_DOWN_FOLDER
 from .result import SearchResult
 
 
@@ -48,6 +49,9 @@ def outcome_notes(
         slow = [f"it is slower than {FP32}"] * bool(turned_down.slower_than_fp32)
         reasons = [*turned_down.candidates[0].reasons, *turned_down.warnings, *slow]
         yield f"the search kept {name}, but the audit turned it down: {'; '.join(reasons)}"
+        robust = turned_down.reference.robust
+        found = "" if robust is None else f", where the reference keeps {robust:.1%} under attack"
+        yield f"that audit's report and evidence are in {TURNED_DOWN_FOLDER}/ beside the report{found}"
     if shipped == REFERENCE:
         yield f"{FP32} failed an audit, so the bundle serves {REFERENCE}"
     if final and final.terms.effort == "quick" and shipped not in (FP32, REFERENCE):

@@ -29,7 +29,7 @@ def why_not_shrink(trials: Trials) -> str | None:
     if not trials.screen.could_keep(_LEAST_DIFFERING):
         return f"{trials.screen.audited:,} test images are too few to show that a retrained copy is within the limit"
     if not trials.seconds_for(SHRINKING, last=True):
-        return "there was no time left to train it: --minutes gives it more"
+        return "too little time was left to train it: --minutes gives it more"
     return None
 
 

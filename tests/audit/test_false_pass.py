@@ -17,6 +17,8 @@ from edgeproof.audit.sampling import planned_sizes
 from edgeproof.audit.verdict import compare as comparing
 from edgeproof.audit.verdict.classes import ClassList
 from edgeproof.audit.verdict.compare import compare
+from edgeproof.audit.verdict.enough import likely_enough
+from edgeproof.runtime.verdict import paired_drop
 
 TRIALS = int(os.environ.get("EDGEPROOF_TRIALS", 1500))
 MOST_PASSES = stats.binom.ppf(0.99, TRIALS, 0.05)
@@ -75,3 +77,15 @@ def test_the_simulation_would_catch_a_rate_of_8_percent(monkeypatch):
 
 def test_a_drop_well_within_the_limit_does_pass():
     assert pass_rate(POPULATIONS["losses only"], None, 4, trials=60) > 0.95
+
+
+@pytest.mark.parametrize(("lost", "gained"), [(0.013, 0), (0.03, 0.02), (0.05, 0.045)])
+def test_the_sample_that_an_inconclusive_audit_suggests_is_about_the_smallest_that_passes(lost, gained):
+    def drop(images):
+        differences = np.zeros(images)
+        differences[: round(lost * images)], differences[images - round(gained * images) :] = 1, -1
+        return paired_drop(differences == 1, differences == -1)
+
+    needed = likely_enough(400, [drop(400)], 0.02)
+    assert drop(needed // 2).upper > 0.02 >= drop(needed * 5 // 4).upper
+    assert likely_enough(400, [drop(400)], lost - gained) is None

@@ -203,7 +203,7 @@ def test_the_audits_go_from_the_largest_variant_down_and_stop_at_the_first_that_
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"minutes": 0.001}, "no time left"), ({"max_drop": 2.9}, "too few to show")]
+    ("options", "cause"), [({"minutes": 0.001}, "too little time"), ({"max_drop": 2.9}, "too few to show")]
 )
 def test_a_hopeless_model_is_not_trained_and_gets_the_best_precision(checkpoints, shrinks, monkeypatch, options, cause):
     screen_by(monkeypatch, lambda name: True)

@@ -1,7 +1,6 @@
 """Every way in which a command can end, as an exit code. Only a FAIL verdict gives 1."""
 
 import io
-import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -24,8 +23,6 @@ _TRAIN_EXTRA = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    # Torch's idle threads spin for long by default, and two commands that share cores then all but stop each other.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A class's name must not crash an ASCII terminal.
     try:

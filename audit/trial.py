@@ -1,5 +1,6 @@
 """Trying the models on a few images first: are they fed rightly, can twins be trusted, and how long will it take?"""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -65,7 +66,7 @@ def try_out(
         raise InputError(f"{tried[reference].without_twin}: give --eps to run them")
 
     timed = sample.first(min(32, 2 * twin_batch(lineup.shape)))
-    forecast.estimate(seconds_an_image(Job(list(tried.values()), timed, options)))
+    forecast.estimate(_seconds_to_draw(sample) + seconds_an_image(Job(list(tried.values()), timed, options)))
     if not options.attacked:
         return list(lineup.models), options
 
@@ -94,6 +95,12 @@ def try_out(
     if (step := lineup.input_step) and INPUT_STEP * 0.99 <= options.threat.radius < 0.99 * step:
         more.append(f"eps is below {255 * step:.3g}/255, the step of the model's integer input")
     return [models[0].doubted(*more), *models[1:]], options
+
+
+def _seconds_to_draw(sample: Sampler) -> float:
+    """For each image. A large photo takes longer to decode than to classify."""
+    start, count = time.perf_counter(), len(sample.first(16))
+    return (time.perf_counter() - start) / count
 
 
 def _run_once(model: ModelUnderTest, chunk: Chunk) -> ModelUnderTest:

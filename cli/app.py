@@ -30,7 +30,7 @@ def root(
 
     Exit codes: 0 success or PASS, 1 FAIL, 2 bad input, 3 INCONCLUSIVE, 70 a crash.
     """
-    if context.invoked_subcommand in (command.__name__ for command in _WITH_TORCH):
+    if context.invoked_subcommand in [command.__name__ for command in _WITH_TORCH]:
         limit_spinning()
 
 

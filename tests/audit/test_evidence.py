@@ -85,6 +85,17 @@ def test_an_interrupted_audit_resumes_and_ends_as_an_unbroken_one_does(copy_bund
     assert not list((tmp_path / "out").glob("unfinished-*"))
 
 
+def test_images_that_were_measured_without_a_twin_are_not_resumed_with_one(copy_bundle, tmp_path, monkeypatch):
+    """They met only the weaker attacks, and the doubt about those would be gone."""
+    bundle, options = copy_bundle("dcc-ecnn"), QUICK | {"samples": 4, "variants": ["fp32"], "out": tmp_path / "out"}
+    with monkeypatch.context() as patch:
+        patch.setattr("edgeproof.audit.trial._run_once", lambda model, _: model.lacking_twin(MemoryError("no memory")))
+        patch.setattr("edgeproof.audit.journal.Journal.discard", lambda journal: None)
+        assert audit(bundle, **options).reference.doubts
+    assert list((tmp_path / "out").glob("unfinished-*/*.npz"))
+    assert not [note for note in audit(bundle, **options).notes if "resumed" in note]
+
+
 def test_the_time_estimate_comes_before_any_progress(copy_bundle):
     heard = []
     audit(

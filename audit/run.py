@@ -10,7 +10,7 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from ..datasets import Classes, Dataset, load_dataset, renamed_classes
-from ..graph import Model, Preprocessing, as_path, is_third_party, stated
+from ..graph import GivenModel, Preprocessing, as_path, is_third_party, stated
 from ..runtime import Bundle, InputError
 from ..runtime.atomic import exclusive
 from ..runtime.engines import Backend, CpuEngine, find_backend, named_backend
@@ -31,10 +31,10 @@ from .verdict.keeping import keep_verdicts
 
 
 def audit(
-    model: Model,
+    model: GivenModel,
     *,
     data: str | os.PathLike[str],
-    reference: Model | None = None,
+    reference: GivenModel | None = None,
     variants: Sequence[str] = (),
     eps: float | None = None,
     norm: Norm = "linf",
@@ -104,7 +104,7 @@ def audit(
 
 
 def _checked_bundle(
-    model: Model, reference: Model | None, variants: Sequence[str], url: str | None, given: Preprocessing
+    model: GivenModel, reference: GivenModel | None, variants: Sequence[str], url: str | None, given: Preprocessing
 ) -> Bundle | None:
     """None for a third-party model. Each kind refuses the options of the other."""
     if is_third_party(model):

@@ -105,6 +105,10 @@ def _seconds_to_draw(sample: Sampler) -> float:
 
 def _run_once(model: ModelUnderTest, chunk: Chunk) -> ModelUnderTest:
     try:
-        return replace(model, saturation=model.twin.try_out(chunk.images, model.draw_path())) if model.twin else model
+        return (
+            replace(model, saturation=model.twin.check_gradients(chunk.images, model.draw_path()))
+            if model.twin
+            else model
+        )
     except UnsupportedError as error:
         return model.lacking_twin(error)

@@ -1,6 +1,6 @@
 """From a graph to a cheaper graph, one method in each file. Knows no bundle and no verdict."""
 
-from .distillation import FEWER_STEPS, ROUNDING, SHRINKING, Course, Teacher, distil
+from .distillation import FEWER_STEPS, ROUNDING, SHRINKING, Teacher, TrainingPlan, distil
 from .distort import distorted_copies
 from .half import to_bf16, to_fp16
 from .int8 import Quantizer
@@ -12,7 +12,23 @@ from .resolution import SIDE_STEP, at_resolution
 from .samples import Samples
 
 __all__ = [
-    "FEWER_STEPS", "ROUNDING", "SHRINKING", "SIDE_STEP", "Course", "Muon", "Pruner", "Quantizer", "Samples",
-    "Scheme", "Teacher", "at_resolution", "attention_scores", "distil", "distorted_copies", "layer_blocks",
-    "multiplications", "to_bf16", "to_fp16",
+    "FEWER_STEPS",
+    "ROUNDING",
+    "SHRINKING",
+    "SIDE_STEP",
+    "Muon",
+    "Pruner",
+    "Quantizer",
+    "Samples",
+    "Scheme",
+    "Teacher",
+    "TrainingPlan",
+    "at_resolution",
+    "attention_scores",
+    "distil",
+    "distorted_copies",
+    "layer_blocks",
+    "multiplications",
+    "to_bf16",
+    "to_fp16",
 ]  # fmt: skip

@@ -19,7 +19,7 @@ from ..perturb import Threat, climb, divergence, log_odds_of_error
 from ..runtime.engines import Logits
 from ..runtime.images import Batch, Pixels, to_batch
 from ..runtime.paths import Paths
-from ..runtime.schema import InputShape
+from ..runtime.schema import Activation, InputShape
 from .distort import distorted_copies, moved_copies
 from .muon import Muon
 from .rounding import with_safe_pairs
@@ -35,7 +35,7 @@ _MUON_GAIN = 2.5
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingPlan:
     """How much a graph has to learn."""
 
     rate: float
@@ -54,9 +54,9 @@ class Course:
     """Whether it has lost so much that it needs larger batches, shifted and mirrored images, and Muon."""
 
 
-ROUNDING = Course(rate=3e-3, updates=300, epochs=10, attack=(0.8,) * 3, least_seconds=30)
-FEWER_STEPS = Course(rate=2e-2, updates=600, epochs=10, attack=(0.8,) * 3, least_seconds=30)
-SHRINKING = Course(
+ROUNDING = TrainingPlan(rate=3e-3, updates=300, epochs=10, attack=(0.8,) * 3, least_seconds=30)
+FEWER_STEPS = TrainingPlan(rate=2e-2, updates=600, epochs=10, attack=(0.8,) * 3, least_seconds=30)
+SHRINKING = TrainingPlan(
     rate=3e-2,
     updates=MOST_UPDATES,
     epochs=30,
@@ -75,13 +75,14 @@ class Teacher:
     """The pixels and labels at some positions below `images`."""
     images: int
     threat: Threat
+    activation: Activation = "softmax"
 
 
 @exact_arithmetic()
 def distil(
     model: ir.Model,
     teacher: Teacher,
-    course: Course,
+    training: TrainingPlan,
     *,
     paths: Paths | None = None,
     seconds: float = math.inf,
@@ -89,12 +90,12 @@ def distil(
 ) -> ir.Model:
     """It learns on clean and distorted images, and on examples made against itself. It rounds as its graph does.
 
-    The learning rate falls to nothing by the end of the course or of the `seconds`, whichever comes first.
+    The learning rate falls to nothing by the end of the training or of the `seconds`, whichever comes first.
     """
     batch, channels, height, width = list(model.graph.inputs[0].shape or ())
     shape = InputShape.model_validate({"channels": channels, "height": height, "width": width})
     twin = Twin(model, batch=batch if isinstance(batch, int) else None, trainable=True)
-    size, rng = int(np.clip(2 * twin_batch(shape), *_BATCHES)) * (1 + course.relearns), np.random.default_rng(0)
+    size, rng = int(np.clip(2 * twin_batch(shape), *_BATCHES)) * (1 + training.relearns), np.random.default_rng(0)
     generator, threat, device = torch.Generator().manual_seed(0), teacher.threat, twin.device
     # Integer levels would not survive 8 bits of precision.
     halved = partial(torch.autocast, device.type, torch.bfloat16, has_bfloat16(device) and not twin.has_grid, False)
@@ -104,20 +105,20 @@ def distil(
             images = images.contiguous(memory_format=torch.channels_last)
             return twin.logits(images, paths.draw(rng) if paths else None).float()
 
-    updates = min(MOST_UPDATES, course.updates, 1 + course.epochs * teacher.images // size)
-    optimizers, heat, start = _optimizers(twin, course), course.temperature, time.monotonic()
+    updates = min(MOST_UPDATES, training.updates, 1 + training.epochs * teacher.images // size)
+    optimizers, heat, start = _optimizers(twin, training), training.temperature, time.monotonic()
     for update in itertools.count():
         if (done := max((update + 0.5) / updates, (time.monotonic() - start) / seconds)) >= 1:
             break
         progress(done)
         pixels, labels = teacher.take(rng.integers(teacher.images, size=size))
-        pixels, labelled = moved_copies(pixels, rng) if course.relearns else pixels, size - size // 4
+        pixels, labelled = moved_copies(pixels, rng) if training.relearns else pixels, size - size // 4
         images, labels = (torch.from_numpy(each[:labelled]).to(device) for each in (to_batch(pixels), labels))
         if threat.eps:
             attacked, loss = images[: size // 2], partial(log_odds_of_error, labels=labels[: size // 2])
             twin.requires_grad_(False)
             found = climb(
-                student, attacked, loss, threat, course.attack, start=threat.random_start(attacked, generator)
+                student, attacked, loss, threat, training.attack, start=threat.random_start(attacked, generator)
             )
             images = torch.cat([found, images[size // 2 :]])
         images = torch.cat([images, distorted_copies(pixels[labelled:], rng).to(device)])
@@ -125,10 +126,14 @@ def distil(
         twin.requires_grad_().zero_grad()
         logits = student(images)
         apart = heat**2 * divergence(wanted / heat, logits / heat).mean()
-        (apart + course.labels * _missed(logits[:labelled], wanted[:labelled], labels)).backward()
+        if teacher.activation == "sigmoid":  # That loss is blind to a shift of all the logits, which turns labels off.
+            apart += functional.binary_cross_entropy_with_logits(logits, wanted.sigmoid(), reduction="sum") / size
+        (apart + training.labels * _missed(logits[:labelled], wanted[:labelled], labels)).backward()
         nn.utils.clip_grad_norm_(twin.parameters(), 1)
-        ample = min(1, (update + 0.5) / done / _AMPLE_UPDATES, teacher.images / _AMPLE_IMAGES) if course.relearns else 1
-        rate = max(_LEAST_RATE, course.rate * ample) * min(done / _WARM_UP, math.cos(done * math.pi / 2) ** 2)
+        ample = (
+            min(1, (update + 0.5) / done / _AMPLE_UPDATES, teacher.images / _AMPLE_IMAGES) if training.relearns else 1
+        )
+        rate = max(_LEAST_RATE, training.rate * ample) * min(done / _WARM_UP, math.cos(done * math.pi / 2) ** 2)
         for optimizer, gain in optimizers:
             optimizer.param_groups[0]["lr"] = gain * rate
             with halved():
@@ -136,9 +141,9 @@ def distil(
     return with_safe_pairs(twin.written_back())
 
 
-def _optimizers(twin: Twin, course: Course) -> list[tuple[torch.optim.Optimizer, float]]:
+def _optimizers(twin: Twin, training: TrainingPlan) -> list[tuple[torch.optim.Optimizer, float]]:
     """Each with its multiple of the learning rate."""
-    kernels = dict.fromkeys(p for p in twin.parameters() if course.relearns and p.ndim == 4 and min(p.shape[:2]) > 1)
+    kernels = dict.fromkeys(p for p in twin.parameters() if training.relearns and p.ndim == 4 and min(p.shape[:2]) > 1)
     others = [p for p in twin.parameters() if p not in kernels]
     adam = [(torch.optim.Adam(others, fused=True), 1.0)] if others else []
     return [*adam, (Muon(kernels, weight_decay=0), _MUON_GAIN)] if kernels else [*adam]

@@ -54,13 +54,13 @@ def equalise(placement: Placement, tensors: Mapping[str, Channels]) -> tuple[ir.
 
 def _factors(tensors: Sequence[tuple[np.ndarray, Channels]], count: int, *, mixed: bool, signed: bool) -> Floats:
     """For each of `count` sets of channels. `mixed` says that a layer's weights will carry several of them."""
-    reach, sensitivity, used = np.zeros((2, count)), np.zeros(count), np.zeros(count, bool)
+    extent, sensitivity, used = np.zeros((2, count)), np.zeros(count), np.zeros(count, bool)
     for sets, channels in tensors:
         # Short of the very largest value, which is too much a matter of chance.
-        np.maximum.at(reach.T, sets, (np.mean(channels.extremes.astype(float) ** 4, axis=1) ** 0.25).T)
+        np.maximum.at(extent.T, sets, (np.mean(channels.extremes.astype(float) ** 4, axis=1) ** 0.25).T)
         np.add.at(sensitivity, sets, channels.sensitivity)
         used[sets] = True
-    (below, above), response, factors = reach[:, used], np.sqrt(sensitivity[used]), np.ones(count, np.float32)
+    (below, above), response, factors = extent[:, used], np.sqrt(sensitivity[used]), np.ones(count, np.float32)
     # The channels share a zero point, so they split the grid between its two sides in one ratio.
     ratios = np.ones((1, 1)) if signed else np.geomspace(1 / 4, 64, 17)[:, None]
     spans = np.maximum(above, below * ratios) * (1 + 1 / ratios)

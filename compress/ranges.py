@@ -25,8 +25,10 @@ _FURTHEST_SURPRISE = 4
 
 def choose_grid(tensors: Sequence[Channels], *, signed: bool, clipped: bool) -> Grid:
     """One for all these tensors. A `signed` one is symmetric. Unless `clipped`, it holds every value that was seen."""
-    limits = np.outer(_reach(tensors, signed=signed), _SHARES if clipped else _SHARES[_SHARES >= 1])
-    below, above = (sum(_clipping(t.extremes[side], t.stakes[side], limits[side]) for t in tensors) for side in (0, 1))
+    limits = np.outer(_extent(tensors, signed=signed), _SHARES if clipped else _SHARES[_SHARES >= 1])
+    below, above = (
+        sum(_clipping(t.extremes[side], t.responses[side], limits[side]) for t in tensors) for side in (0, 1)
+    )
     errors = np.add.outer(below, above) + _noise(tensors, np.add.outer(*limits))
     if signed:
         return np.float32(max(limits[0, errors.diagonal().argmin()], SMALLEST_RANGE) / 127), np.int8(0)
@@ -37,25 +39,28 @@ def choose_grid(tensors: Sequence[Channels], *, signed: bool, clipped: bool) -> 
 
 def rounding_error(tensor: Channels, *, signed: bool) -> float:
     """The squared error that rounding it, with no clipping, is likely to add to a logit."""
-    return float(_noise([tensor], _reach([tensor], signed=signed).sum()))
+    return float(_noise([tensor], _extent([tensor], signed=signed).sum()))
 
 
-def _reach(tensors: Sequence[Channels], *, signed: bool) -> Floats:
-    reach = np.max([tensor.extremes.max(axis=(1, 2)) for tensor in tensors], axis=0)
-    return reach.max().repeat(2) if signed else reach
+def _extent(tensors: Sequence[Channels], *, signed: bool) -> Floats:
+    extent = np.max([tensor.extremes.max(axis=(1, 2)) for tensor in tensors], axis=0)
+    return extent.max().repeat(2) if signed else extent
 
 
 def _noise(tensors: Sequence[Channels], span: Floats) -> Floats:
     return sum(tensor.sensitivity.sum() for tensor in tensors) * (span / 255) ** 2 / 12
 
 
-def _clipping(extremes: Floats, stakes: Floats, limits: Floats) -> Floats:
+def _clipping(extremes: Floats, responses: Floats, limits: Floats) -> Floats:
     """The squared error in a logit from clipping one side of a tensor at each of these limits."""
     order = extremes.argsort(axis=0)[-2:]
-    (second, first), stake = np.take_along_axis(extremes, order, axis=0), np.take_along_axis(stakes, order, axis=0)[1]
+    (second, first), response = (
+        np.take_along_axis(extremes, order, axis=0),
+        np.take_along_axis(responses, order, axis=0)[1],
+    )
     # An image that was not seen is taken to pass each channel's record by as much as that passed the runner-up.
     surprises = first * first / np.maximum(second, first / _FURTHEST_SURPRISE).clip(1e-20)
     seen, limits = extremes[extremes > limits[-1]], limits[:, None]
     together = np.minimum(seen / limits.clip(1e-20), _FURTHEST_SURPRISE) ** _CROWDING
-    errors = (np.maximum(seen - limits, 0) ** 2 * together) @ stakes[extremes > limits[-1]]
-    return _CLIPPED_TOGETHER * errors + _SURPRISES * np.maximum(surprises - limits, 0) ** 2 @ stake
+    errors = (np.maximum(seen - limits, 0) ** 2 * together) @ responses[extremes > limits[-1]]
+    return _CLIPPED_TOGETHER * errors + _SURPRISES * np.maximum(surprises - limits, 0) ** 2 @ response

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from ..graph import Builder, Twin, UnsupportedError, exact_arithmetic, to_bytes
 from ..runtime.engines import open_session
 from ..runtime.images import Batch
 from ..runtime.paths import EulerPath, Paths
+from ..runtime.schema import Activation
 
 Trace = tuple[int, dict[str, tuple[Tensor, Tensor]]]
 """The number of images in a batch; and for each tensor, its values and how strongly the logits respond to them."""
@@ -29,6 +31,8 @@ class Samples:
     images: Batch
     paths: Paths | None = None
     """Set if the graph takes a path."""
+    activation: Activation = "softmax"
+    """How the logits are read. A softmax ignores a shift of all of them, and a sigmoid does not."""
 
     def batches(self, model: ir.Model) -> Iterator[tuple[Batch, EulerPath | None]]:
         rng, images = np.random.default_rng(0), self.images
@@ -53,25 +57,31 @@ def traces(model: ir.Model, samples: Samples, names: Sequence[str]) -> Iterator[
     Where the graph has no twin, every value is taken to matter alike.
     """
     try:
-        twin, generator = Twin(model, device="cpu"), torch.Generator().manual_seed(0)
-        images, path = next(samples.batches(model))
-        _trace(twin, images, path, names, generator)
+        twin, generator = Twin(model, device="cpu"), Generator().manual_seed(0)
+        trace = partial(_trace, twin, names=names, generator=generator, activation=samples.activation)
+        trace(*next(samples.batches(model)))
     except (UnsupportedError, RuntimeError):
         for (images, _), arrays in zip(samples.batches(model), _tapped(model, samples, names, "Identity"), strict=True):
             tensors = zip(names, map(torch.from_numpy, arrays), strict=True)
             yield len(images), {name: (x, torch.ones_like(x)) for name, x in tensors}
     else:
-        yield from (_trace(twin, images, path, names, generator) for images, path in samples.batches(model))
+        yield from (trace(images, path) for images, path in samples.batches(model))
 
 
 @torch.enable_grad()
 @exact_arithmetic()
 def _trace(
-    twin: Twin, images: Batch, path: EulerPath | None, names: Sequence[str], generator: torch.Generator
+    twin: Twin,
+    images: Batch,
+    path: EulerPath | None,
+    names: Sequence[str],
+    generator: Generator,
+    activation: Activation,
 ) -> Trace:
     logits, tensors = twin.traced(torch.from_numpy(images).requires_grad_(), path, set(names))
     mix = 2 * torch.randint(2, logits.shape, generator=generator, dtype=logits.dtype) - 1
-    mixed = ((logits - logits.mean(dim=1, keepdim=True)) * mix).sum() / logits.shape[1] ** 0.5
+    read = logits if activation == "sigmoid" else logits - logits.mean(dim=1, keepdim=True)
+    mixed = (read * mix).sum() / logits.shape[1] ** 0.5
     gradients = torch.autograd.grad(mixed, [tensors[name] for name in names], materialize_grads=True)
     return len(images), {name: (tensors[name].detach(), each) for name, each in zip(names, gradients, strict=True)}
 

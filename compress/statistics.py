@@ -33,13 +33,13 @@ class Channels:
 
     extremes: Floats
     """`[2, slot, channel]`: how far it reaches below zero and above, in each of a few groups of images."""
-    stakes: Floats
+    responses: Floats
     """For each extreme, the squared response of a logit to it, over the number of images."""
     sensitivity: Floats
     """The squared error in a logit that noise of variance 1 on all of a channel's values gives."""
 
     def divided(self, factors: Floats) -> "Channels":
-        return Channels(self.extremes / factors, self.stakes * factors**2, self.sensitivity * factors**2)
+        return Channels(self.extremes / factors, self.responses * factors**2, self.sensitivity * factors**2)
 
 
 @dataclass(frozen=True)
@@ -82,34 +82,34 @@ def measure(model: ir.Model, samples: Samples, names: Collection[str], layers: C
 
 class _ChannelSums:
     def __init__(self, value: ir.Value) -> None:
-        self._axis, self._reach, self._images = channel_axis(value), _reach(value), 0
+        self._axis, self._extent, self._images = channel_axis(value), _extent(value), 0
 
     def add(self, x: Tensor, gradient: Tensor, images: int) -> None:
         x, gradient = (self._by_image(each, images) for each in (x, gradient))
         if not self._images:
-            self._extremes, self._stakes = torch.zeros(2, 2, _SLOTS, x.shape[1])
+            self._extremes, self._responses = torch.zeros(2, 2, _SLOTS, x.shape[1])
             self._sensitivity, self._positions = torch.zeros(x.shape[1]), x.shape[2]
         where = torch.from_numpy(np.stack([x.numpy().argmin(axis=2), x.numpy().argmax(axis=2)], axis=2))
-        extremes, stakes = (each.gather(2, where).movedim(2, 0) for each in (x, gradient))
+        extremes, responses = (each.gather(2, where).movedim(2, 0) for each in (x, gradient))
         extremes[0].neg_()
         self._sensitivity += torch.linalg.vector_norm(gradient, dim=2).square().sum(dim=0)
         for start in range(0, len(x), _SLOTS):
-            found, weights = extremes[:, start : start + _SLOTS], stakes[:, start : start + _SLOTS].square()
+            found, weights = extremes[:, start : start + _SLOTS], responses[:, start : start + _SLOTS].square()
             slots = (self._images + start + torch.arange(found.shape[1])) % _SLOTS
             further = found > self._extremes[:, slots]
-            self._stakes[:, slots] = weights.where(further, self._stakes[:, slots])
+            self._responses[:, slots] = weights.where(further, self._responses[:, slots])
             self._extremes[:, slots] = found.where(further, self._extremes[:, slots])
         self._images += images
 
     def means(self) -> Channels:
         sensitivity = self._sensitivity.numpy() / self._images
-        extremes = np.minimum(self._extremes.numpy(), np.array(self._reach, np.float32)[:, None, None])
+        extremes = np.minimum(self._extremes.numpy(), np.array(self._extent, np.float32)[:, None, None])
         # An extreme may lie where nothing responds, and clipping would move it to where something does.
-        stakes = np.maximum(self._stakes.numpy(), sensitivity / self._positions) / self._images
+        responses = np.maximum(self._responses.numpy(), sensitivity / self._positions) / self._images
         # A record that several images reach is a wall, such as white or the 6 of ReLU6, with many values on it.
         records = extremes == extremes.max(axis=1, keepdims=True)
         walls = records & (records.sum(axis=1, keepdims=True) > 1)
-        return Channels(extremes, np.where(walls, np.maximum(stakes, sensitivity / _SLOTS), stakes), sensitivity)
+        return Channels(extremes, np.where(walls, np.maximum(responses, sensitivity / _SLOTS), responses), sensitivity)
 
     def _by_image(self, x: Tensor, images: int) -> Tensor:
         """As `[image, channel, position]`."""
@@ -118,7 +118,7 @@ class _ChannelSums:
         return x.flatten(2).contiguous()
 
 
-def _reach(value: ir.Value) -> tuple[float, float]:
+def _extent(value: ir.Value) -> tuple[float, float]:
     """How far below zero and above it the tensor's readers still tell values apart."""
     readers = value.consumers()
     kinds = sorted(node.op_type for node in readers)
@@ -126,8 +126,8 @@ def _reach(value: ir.Value) -> tuple[float, float]:
         return 3, math.inf
     if kinds == ["Mul", "Sigmoid"] and any({*a.inputs} == {value, *b.outputs} for a, b in permutations(readers)):
         return _SIGMOID_IS_FLAT, math.inf
-    reach = _SIGMOID_IS_FLAT if kinds == ["Sigmoid"] else math.inf
-    return reach, reach
+    extent = _SIGMOID_IS_FLAT if kinds == ["Sigmoid"] else math.inf
+    return extent, extent
 
 
 class _PatchSums:

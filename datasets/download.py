@@ -26,7 +26,7 @@ _RECEIPT = "checksums.json"
 
 
 @dataclass(frozen=True)
-class Source:
+class Download:
     url: str
     md5: Mapping[str, str]
     """Each file's, as its publisher gives it."""
@@ -40,7 +40,7 @@ def _idx(*sums: str) -> dict[str, str]:
 
 
 SOURCES = {
-    "mnist": Source(
+    "mnist": Download(
         "https://ossci-datasets.s3.amazonaws.com/mnist",
         _idx(
             "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -49,7 +49,7 @@ SOURCES = {
             "ec29112dd5afa0611ce80d1b7f02629c",
         ),
     ),
-    "fashion-mnist": Source(
+    "fashion-mnist": Download(
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
         _idx(
             "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
@@ -58,21 +58,21 @@ SOURCES = {
             "bb300cfdad3c16e7a12a480ee83cd310",
         ),
     ),
-    "cifar10": Source(
+    "cifar10": Download(
         "https://www.cs.toronto.edu/~kriz",
         {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
         ("batches.meta", "test_batch", *(f"data_batch_{number}" for number in range(1, 6))),
     ),
-    "cifar100": Source(
+    "cifar100": Download(
         "https://www.cs.toronto.edu/~kriz",
         {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
         ("meta", "train", "test"),
     ),
-    "svhn": Source(
+    "svhn": Download(
         "http://ufldl.stanford.edu/housenumbers",
         {"train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373", "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3"},
     ),
-    "stl10": Source(
+    "stl10": Download(
         "http://ai.stanford.edu/~acoates/stl10",
         {"stl10_binary.tar.gz": "91f7769df0f17e558f3565bffb0c7dfb"},
         ("train_X.bin", "train_y.bin", "test_X.bin", "test_y.bin", "class_names.txt"),

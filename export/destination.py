@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
-from ..runtime.atomic import check_writable, is_staging, recover, tidy
+from ..runtime.atomic import check_writable, delete_leftovers, is_staging, recover
 from ..runtime.bundle import AUDITS_FOLDER, FINGERPRINTS_FILE, MANIFEST_FILE, Bundle
 from ..runtime.errors import InputError
 from ..runtime.images import DESKTOP_LITTER
@@ -33,7 +33,7 @@ def check_destination(folder: Path, *, force: bool, source: object = None) -> No
     if isinstance(source, (str, os.PathLike)) and Path(source).resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{source} is inside {folder}, which would be replaced: choose another folder")
     check_writable(folder)
-    if tidy(folder) or tidy(folder / AUDITS_FOLDER):
+    if delete_leftovers(folder) or delete_leftovers(folder / AUDITS_FOLDER):
         raise InputError(f"another command is writing to {folder}: run this one again when it has finished")
 
 

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from ..compress import Samples
 from ..datasets import load_dataset
-from ..graph import Model, Preprocessing, stated, sweep
+from ..graph import GivenModel, Preprocessing, stated, sweep
 from ..runtime.errors import InputError
 from ..runtime.images import Batch, to_batch
 from ..runtime.probes import probe_images
@@ -36,7 +36,7 @@ class ExportResult:
 
 
 def export(
-    model: Model,
+    model: GivenModel,
     *,
     out: str | os.PathLike[str],
     data: str | os.PathLike[str] | None = None,

@@ -16,7 +16,7 @@ from .pytorch.exporting import Exported, Feed, module_shape
 from .pytorch.from_timm import load_timm
 from .pytorch.from_transformers import load_transformers
 
-Model = str | os.PathLike[str] | nn.Module
+GivenModel = str | os.PathLike[str] | nn.Module
 
 _LIBRARIES = {"timm": load_timm, "hf": load_transformers}
 
@@ -32,19 +32,19 @@ class Original:
     notes: tuple[str, ...] = ()
 
 
-def is_third_party(model: Model) -> bool:
+def is_third_party(model: GivenModel) -> bool:
     is_file = (path := as_path(model)).suffix.lower() == ".onnx" and not path.is_dir()
     return is_file or isinstance(model, nn.Module) or bool(_library(path))
 
 
-def as_path(model: Model) -> Path:
+def as_path(model: GivenModel) -> Path:
     """A module has no path, and gets its class's name."""
     if not isinstance(model, (str, os.PathLike, nn.Module)):
         raise InputError(f"a model is a path, a name or a torch.nn.Module, not a {type(model).__name__}")
     return Path(type(model).__name__ if isinstance(model, nn.Module) else model)
 
 
-def read_original(model: Model, given: Preprocessing, data: Split | None) -> Original:
+def read_original(model: GivenModel, given: Preprocessing, data: Split | None) -> Original:
     """`data` gives the size of the images where nothing else does."""
     if isinstance(model, nn.Module):
         exported = Exported(model, as_path(model), module_shape(model, given, data), given)

@@ -37,7 +37,7 @@ class InTorch(Engine):
             torch.manual_seed(0 if path is None else int(path @ 2 ** np.arange(len(path))))
             return self._model(images)
 
-    def try_out(self, images: Tensor, path: EulerPath | None = None) -> Saturation:
+    def check_gradients(self, images: Tensor, path: EulerPath | None = None) -> Saturation:
         """It has no operator that could be unsupported, and no output that saturates."""
         return None, None
 

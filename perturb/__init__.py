@@ -4,14 +4,14 @@ from .arc import ROUNDS as ARC_ROUNDS
 from .arc import arc
 from .attacks import IterativeAttack, apgd, climb, fgsm, paper_pgd, pgd
 from .autoattack import EOT_DRAWS, gradient_parts, square
-from .losses import RIVALS, Loss, Model, divergence, log_odds_of_error, loss_gradient, margin, rivals
+from .losses import RIVALS, Loss, Scorer, divergence, log_odds_of_error, loss_gradient, margin, rivals
 from .noise import gaussian_noise
 from .rounding import SCHEDULES, judged_descent, patch_search
 from .search import Found
 from .threat import Threat
 
 __all__ = [
-    "ARC_ROUNDS", "EOT_DRAWS", "RIVALS", "SCHEDULES", "Found", "IterativeAttack", "Loss", "Model", "Threat", "apgd",
+    "ARC_ROUNDS", "EOT_DRAWS", "RIVALS", "SCHEDULES", "Found", "IterativeAttack", "Loss", "Scorer", "Threat", "apgd",
     "arc", "climb", "divergence", "fgsm", "gaussian_noise", "gradient_parts", "judged_descent", "log_odds_of_error",
     "loss_gradient", "margin", "paper_pgd", "patch_search", "pgd", "rivals", "square",
 ]  # fmt: skip

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .losses import Model, margin, rivals
+from .losses import Scorer, margin, rivals
 from .threat import Threat
 
 ROUNDS = 20
 
 
-def arc(members: Sequence[tuple[float, Model]], images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+def arc(members: Sequence[tuple[float, Scorer]], images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """`members` pairs each deterministic member with its probability."""
     members, eta = sorted(members, key=lambda member: -member[0]), threat.radius
 
@@ -39,7 +39,7 @@ def arc(members: Sequence[tuple[float, Model]], images: Tensor, labels: Tensor, 
     return threat.admit(points, images)
 
 
-def _nearest_boundary(model: Model, points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _nearest_boundary(model: Scorer, points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient of the margin whose linearisation reaches zero first, and the L-infinity distance to there."""
     points = points.detach().requires_grad_()
     normal, nearest = torch.zeros_like(points), torch.full_like(_total(points.detach()), torch.inf)

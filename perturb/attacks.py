@@ -7,15 +7,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .losses import Loss, Model, log_odds_of_error, loss_gradient, margin
-from .search import Found, Search
+from .losses import Loss, Scorer, log_odds_of_error, loss_gradient, margin
+from .search import BestPoints, Found
 from .threat import Threat
 
 
 class IterativeAttack(Protocol):
     def __call__(
         self,
-        model: Model,
+        model: Scorer,
         images: Tensor,
         labels: Tensor,
         threat: Threat,
@@ -28,19 +28,19 @@ class IterativeAttack(Protocol):
     ) -> Found: ...
 
 
-def fgsm(model: Model, images: Tensor, labels: Tensor, threat: Threat, *, draws: int = 1) -> Tensor:
+def fgsm(model: Scorer, images: Tensor, labels: Tensor, threat: Threat, *, draws: int = 1) -> Tensor:
     """One step across the whole ball (Goodfellow et al. 2015)."""
     gradient, _ = loss_gradient(model, images, lambda logits: log_odds_of_error(logits, labels), draws=draws)
     return threat.admit(images + threat.radius * threat.direction(gradient), images)
 
 
-def paper_pgd(model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+def paper_pgd(model: Scorer, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """The weak attack of the papers' tables: 10 steps of eps/5 on the margin, with no random start and no EOT."""
     return climb(model, images, lambda logits: -margin(logits, labels), threat, [0.2] * 10)
 
 
 def climb(
-    model: Model,
+    model: Scorer,
     images: Tensor,
     loss: Loss,
     threat: Threat,
@@ -58,7 +58,7 @@ def climb(
 
 
 def pgd(
-    model: Model,
+    model: Scorer,
     images: Tensor,
     labels: Tensor,
     threat: Threat,
@@ -73,7 +73,7 @@ def pgd(
 
     The step shrinks along a cosine from `eps`, so the search first crosses the ball and then settles.
     """
-    search = Search(model, images, labels, threat, targets, draws, gap)
+    search = BestPoints(model, images, labels, threat, targets, draws, gap)
     points = threat.random_start(images, generator)
     for step in range(steps + 1):
         _, gradient = search.visit(points, last=step == steps)
@@ -86,7 +86,7 @@ def pgd(
 
 
 def apgd(
-    model: Model,
+    model: Scorer,
     images: Tensor,
     labels: Tensor,
     threat: Threat,
@@ -98,7 +98,7 @@ def apgd(
     gap: float = math.inf,
 ) -> Found:
     """Auto-PGD (Croce and Hein 2020): momentum, and a step that halves for each image whose loss has stalled."""
-    search = Search(model, images, labels, threat, targets, draws, gap)
+    search = BestPoints(model, images, labels, threat, targets, draws, gap)
     points = previous = best = threat.random_start(images, generator)
     loss, gradient = search.visit(points)
     best_gradient, best_loss, checked_loss = gradient, loss, loss - 1

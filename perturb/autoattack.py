@@ -16,7 +16,7 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor
 from torch.nn import functional
 
-from .losses import RIVALS, Model
+from .losses import RIVALS, Scorer
 from .threat import Threat, on_grid
 
 EOT_DRAWS = 20
@@ -26,7 +26,7 @@ _QUIET = logging.Logger("pyautoattack", logging.CRITICAL)  # It warns of zero gr
 
 
 def gradient_parts(
-    model: Model, threat: Threat, *, classes: int, random: bool, seed: int
+    model: Scorer, threat: Threat, *, classes: int, random: bool, seed: int
 ) -> list[Callable[[Tensor, Tensor], Tensor]]:
     """Each part maps images and labels to examples. `square` with 5,000 queries completes the standard version.
 
@@ -55,7 +55,7 @@ def gradient_parts(
     return [part(attack) for attack in attacks]
 
 
-def square(model: Model, images: Tensor, labels: Tensor, threat: Threat, *, queries: int, seed: int) -> Tensor:
+def square(model: Scorer, images: Tensor, labels: Tensor, threat: Threat, *, queries: int, seed: int) -> Tensor:
     """The Square attack (Andriushchenko et al. 2020), which needs no gradients. Gives each image's best point."""
     height, width = images.shape[2:]
     # Its L2 version tiles a square five by five, and breaks on small sides that five does not divide.
@@ -76,7 +76,7 @@ def square(model: Model, images: Tensor, labels: Tensor, threat: Threat, *, quer
         return attack.attack_single_run(canvas, labels)[1][:, :, :height, :width]
 
 
-def _as_served(model: Model, threat: Threat) -> Model:
+def _as_served(model: Scorer, threat: Threat) -> Scorer:
     """The library does not know of the grid, so the model rounds for it. In L2 that would erase small changes."""
     return (
         (lambda x: model(on_grid(x).detach() + (x - x.detach()))) if threat.uint8 and threat.norm == "linf" else model

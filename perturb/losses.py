@@ -1,4 +1,8 @@
-"""What attacks climb. Each loss gives one value for each image, and none saturates on a confident model."""
+"""The losses that attacks climb. Each gives one value for each image, and none saturates on a confident model.
+
+`labels` has each image's class. For a multi-label model it may instead have a row of booleans for each image, one for
+each label. The model is then right only while each logit is on its label's side of zero.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Model = Callable[[Tensor], Tensor]
+Scorer = Callable[[Tensor], Tensor]
 """From [0, 1] images to logits. A random classifier draws its own randomness on each call."""
 Loss = Callable[[Tensor], Tensor]
 
@@ -16,13 +20,15 @@ RIVALS = 9
 
 
 def margin(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
-    """How far the true class leads the target, or the best other class."""
+    """Measure how far the true class leads the target, or else the best other class."""
+    logits, labels = _as_classes(logits, labels)
     rival = _others(logits, labels).amax(dim=1) if targets is None else _pick(logits, targets)
     return _pick(logits, labels) - rival
 
 
 def log_odds_of_error(logits: Tensor, labels: Tensor) -> Tensor:
-    """Rises with cross-entropy, and has its gradient's direction."""
+    """Compute the log-odds of a wrong answer, whose gradient has the direction of cross-entropy's."""
+    logits, labels = _as_classes(logits, labels)
     return _others(logits, labels).logsumexp(dim=1) - _pick(logits, labels)
 
 
@@ -32,11 +38,12 @@ def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
 
 
 def rivals(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each image, up to `RIVALS` wrong classes, the likeliest first."""
+    """List up to `RIVALS` wrong classes for each image, the likeliest first."""
+    logits, labels = _as_classes(logits, labels)
     return _others(logits.nan_to_num(), labels).topk(min(RIVALS, logits.shape[1] - 1)).indices
 
 
-def loss_gradient(model: Model, images: Tensor, loss: Loss, *, draws: int = 1) -> tuple[Tensor, list[Tensor]]:
+def loss_gradient(model: Scorer, images: Tensor, loss: Loss, *, draws: int = 1) -> tuple[Tensor, list[Tensor]]:
     """The gradient summed over `draws` calls (expectation over transformation, EOT), and each call's logits."""
     images = images.detach().requires_grad_()
     total, outputs = torch.zeros_like(images), []
@@ -47,6 +54,13 @@ def loss_gradient(model: Model, images: Tensor, loss: Loss, *, draws: int = 1) -
                 total += torch.autograd.grad(loss(logits).sum(), images, materialize_grads=True)[0]
         outputs.append(logits.detach())
     return total, outputs
+
+
+def _as_classes(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Restate rows of labels as classes: the true class 0 keeps every label, and each other class flips one."""
+    if labels.ndim == 1:
+        return logits, labels
+    return functional.pad(torch.where(labels, -logits, logits), (1, 0)), labels.new_zeros(len(labels), dtype=torch.long)
 
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:

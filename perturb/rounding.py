@@ -22,14 +22,14 @@ _CALL, _MOST_AT_ONCE = 32, 8
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Descent:
     """Each pair is the first and the last of a geometric series. Steps are shares of eps."""
 
     steps: tuple[float, float]
     sharpness: tuple[float, float]
 
 
-SCHEDULES = (Schedule((0.3, 0.01), (1, 7)), Schedule((0.5, 0.025), (2.5, 32)))
+SCHEDULES = (Descent((0.3, 0.01), (1, 7)), Descent((0.5, 0.025), (2.5, 32)))
 """A fine grid answers to short steps and wide dither, and a coarse one to long steps and narrow dither."""
 
 
@@ -44,7 +44,7 @@ class _Lowest:
     def offer(self, proposals: Tensor) -> None:
         """They are laid out (row, proposal, ...). An equal lead is taken too, to cross the flats of a rounded score."""
         rows, each = self.rows, proposals.shape[1]
-        judged = self._judge(proposals.flatten(0, 1), self._labels[rows].repeat_interleave(each))
+        judged = self._judge(proposals.flatten(0, 1), self._labels[rows].repeat_interleave(each, dim=0))
         leads, best = judged.view(-1, each).min(dim=1)
         if (taken := leads <= self._leads[rows]).any():
             self.examples[rows[taken]], self._leads[rows[taken]] = proposals[taken, best[taken]], leads[taken]
@@ -60,7 +60,7 @@ def judged_descent(
     *,
     start: Tensor,
     steps: int,
-    schedule: Schedule,
+    schedule: Descent,
 ) -> Tensor:
     """Ever shorter steps with momentum. A pixel moves in proportion to its slope, so most of them hardly move."""
     lowest, points, velocity = _Lowest(judge, start, labels), start.clone(), torch.zeros_like(start)
@@ -96,8 +96,8 @@ def patch_search(
     chances = (steepness.flatten(1) + 0.25).cumsum(dim=1)
     chances = chances / chances[:, -1:]
     # In L2, the edge is taken to be twice a pixel's even share of eps.
-    reach = threat.radius * (1 if threat.norm == "linf" else 2 * images[0].numel() ** -0.5)
-    low, high = (threat.admit(images + d, images) if threat.norm == "linf" else images + d for d in (-reach, reach))
+    edge = threat.radius * (1 if threat.norm == "linf" else 2 * images[0].numel() ** -0.5)
+    low, high = (threat.admit(images + d, images) if threat.norm == "linf" else images + d for d in (-edge, edge))
     down, across, largest = torch.arange(height)[:, None], torch.arange(width), max(4, min(height, width) // 16)
 
     while queries > 0 and len(rows := lowest.rows):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .losses import Model, log_odds_of_error, loss_gradient, margin
+from .losses import Scorer, log_odds_of_error, loss_gradient, margin
 from .threat import Threat
 
 
@@ -19,7 +19,7 @@ class Found:
     """Where the lead was still falling so fast that as many steps again would have closed it."""
 
 
-class Search:
+class BestPoints:
     """The loss is the lead over `targets`, or cross-entropy without them.
 
     An image is finished once the model is wrong on it by `gap`, which leaves room for an engine's rounding.
@@ -27,7 +27,7 @@ class Search:
 
     def __init__(
         self,
-        model: Model,
+        model: Scorer,
         images: Tensor,
         labels: Tensor,
         threat: Threat,

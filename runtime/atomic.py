@@ -17,7 +17,16 @@ from typing import BinaryIO
 from .errors import InputError, writing
 from .locks import LOCK_SUFFIX, BusyError, give_up, locked
 
-__all__ = ["check_writable", "exclusive", "is_staging", "recover", "replacing", "tidy", "write_file", "write_folder"]
+__all__ = [
+    "check_writable",
+    "delete_leftovers",
+    "exclusive",
+    "is_staging",
+    "recover",
+    "replacing",
+    "write_file",
+    "write_folder",
+]
 
 _STAGING = re.compile(rf"(\..+)(\.[0-9a-f]{{8}}\.partial|{re.escape(LOCK_SUFFIX)})", re.DOTALL)
 _LONGEST_NAME = 50
@@ -86,7 +95,7 @@ def is_staging(entry: Path) -> bool:
     return bool(_STAGING.fullmatch(entry.name))
 
 
-def tidy(folder: Path) -> list[Path]:
+def delete_leftovers(folder: Path) -> list[Path]:
     """Delete what killed writes left in a folder. Gives what has to stay, as running writes still use it."""
     kept = []
     for entry in list(folder.glob(".*")):
@@ -106,7 +115,7 @@ def tidy(folder: Path) -> list[Path]:
 def _staging(path: Path) -> Iterator[Path]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        tidy(path.parent)
+        delete_leftovers(path.parent)
         with locked(_lock_of(path)):
             staged = path.with_name(f"{_hidden(path)}.{secrets.token_hex(4)}.partial")
             try:

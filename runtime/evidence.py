@@ -24,7 +24,7 @@ class AuditedModel(Record):
     sha256: Sha256
 
 
-class Audited(Record):
+class RecordedAudit(Record):
     """The part of an audit's result that a replay needs."""
 
     format_version: Literal[1, 2]
@@ -34,12 +34,12 @@ class Audited(Record):
     candidates: tuple[AuditedModel, ...]
 
 
-def read_audit(file: Path) -> Audited:
+def read_audit(file: Path) -> RecordedAudit:
     with reading(file, _KIND), zipfile.ZipFile(file) as archive:
         if archive.getinfo("audit.npy").file_size > _LARGEST_READ:
             raise ValueError("its description is over 256 MiB")
         with archive.open("audit.npy") as member:
-            return parse_versioned(Audited, str(npy.read_array(member)), file)
+            return parse_versioned(RecordedAudit, str(npy.read_array(member)), file)
 
 
 def read_rows(file: Path, name: str, shape: tuple[int, ...], rows: int) -> Iterator[NDArray[Any]]:

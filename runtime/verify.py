@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .bundle import Bundle
 from .engines import Engine, EngineIdentity, Logits
 from .errors import InputError
-from .evidence import Audited, read_audit, read_rows
+from .evidence import RecordedAudit, read_audit, read_rows
 from .images import Batch, batches
 from .manifest import REFERENCE
 from .probes import probe_images
@@ -95,7 +95,7 @@ def verify(
 
 
 def _replay(
-    bundle: Bundle, name: str, engine: Engine, file: Path, audited: Audited, progress: Progress
+    bundle: Bundle, name: str, engine: Engine, file: Path, audited: RecordedAudit, progress: Progress
 ) -> dict[Check, NDArray[np.float64]]:
     paths, rng, names = bundle.paths_of(name), np.random.default_rng(0), [row.name for row in audited.candidates]
 
@@ -119,7 +119,9 @@ def _replay(
     return {"clean": np.concatenate(clean), "adversarial": np.concatenate(worst)}
 
 
-def _failure(bundle: Bundle, name: str, engine: Engine, audited: Audited, drops: dict[Check, Drop]) -> AuditRecord:
+def _failure(
+    bundle: Bundle, name: str, engine: Engine, audited: RecordedAudit, drops: dict[Check, Drop]
+) -> AuditRecord:
     paths = bundle.paths_of(name)
     return AuditRecord(
         format_version=audited.format_version,

@@ -34,13 +34,15 @@ def as_input(pixels: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Images:
+class DeviceImages:
     pixels: Pixels
     labels: Tensor
     device: torch.device
 
     @classmethod
-    def decode(cls, split: Split, shape: InputShape, device: torch.device, near: Path, progress: Progress) -> "Images":
+    def decode(
+        cls, split: Split, shape: InputShape, device: torch.device, near: Path, progress: Progress
+    ) -> "DeviceImages":
         """Files are decoded once, into a nameless file on the disk of `near`, so that they need not fit in memory."""
         if split.items.shape[1:] == shape.hwc or not len(split):
             return cls(split.items, torch.tensor(split.labels), device)
@@ -58,8 +60,8 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def first(self, count: int) -> "Images":
-        return Images(self.pixels[:count], self.labels[:count], self.device)
+    def first(self, count: int) -> "DeviceImages":
+        return DeviceImages(self.pixels[:count], self.labels[:count], self.device)
 
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         pixels = torch.from_numpy(np.asarray(self.pixels[rows.numpy()]))
@@ -74,10 +76,10 @@ class TrainingData:
     shape: InputShape
     classes: tuple[str, ...]
     use: DataUse
-    train: Images
-    validation: Images
+    train: DeviceImages
+    validation: DeviceImages
     """Taken from the training split, to pick the epoch."""
-    test: Images
+    test: DeviceImages
     notes: tuple[str, ...]
 
     def fingerprints(self) -> Fingerprints:
@@ -98,7 +100,7 @@ def prepare(options: TrainOptions, group: ProcessGroup, out: Path, progress: Pro
     splits = *_hold_out(dataset, options.get("validation"), seed), dataset.test or dataset.train[np.arange(0)]
     shape, scaling = _input_shape(dataset.train, options.get("size"))
     # All are decoded now, so that a broken test image cannot cost a finished run.
-    decoded = (Images.decode(split, shape, group.device, out, progress) for split in splits)
+    decoded = (DeviceImages.decode(split, shape, group.device, out, progress) for split in splits)
     return TrainingData(shape, dataset.classes, dataset.use(len(splits[0])), *decoded, notes=(*dataset.notes, *scaling))
 
 

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from ..perturb import Threat, pgd
 from ..runtime.schema import Record
-from .data import Images
+from .data import DeviceImages
 from .models import Model
 
 _ATTACK_STEPS = 10
@@ -23,7 +23,7 @@ class Score(Record):
 
 
 @torch.no_grad()
-def evaluate(model: Model, data: Images, eps: float | None = None) -> Score:
+def evaluate(model: Model, data: DeviceImages, eps: float | None = None) -> Score:
     """Raises `FloatingPointError` if the model's answers are not finite."""
     right = withstood = loss = 0.0
     generator = torch.Generator().manual_seed(0)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compress import Muon
 from ..runtime.errors import InputError
 from .augment import AUGMENTATIONS
-from .data import Images
+from .data import DeviceImages
 from .evaluate import Score, evaluate
 from .models import Model
 from .objective import Objective
@@ -31,8 +31,8 @@ class Loop:
         model: Model,
         recipe: Recipe,
         classes: int,
-        data: Images,
-        validation: Images,
+        data: DeviceImages,
+        validation: DeviceImages,
         seed: int,
         group: ProcessGroup,
     ) -> None:

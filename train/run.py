@@ -17,7 +17,7 @@ from ..runtime.progress import Progress, Remark, silent, unheard
 from .arithmetic import Arithmetic, fastest
 from .augment import suits_a_mirror
 from .checkpoint import Checkpoint, CheckpointInfo, check_destination, save_checkpoint
-from .data import Images, prepare
+from .data import DeviceImages, prepare
 from .evaluate import evaluate
 from .loop import Loop
 from .metrics import write_log, write_plot
@@ -160,14 +160,14 @@ def _repeatable() -> Iterator[None]:
         yield
 
 
-def _untrained(info: CheckpointInfo, data: Images) -> Model:
+def _untrained(info: CheckpointInfo, data: DeviceImages) -> Model:
     torch.manual_seed(info.seed)
     network = build_model(info.model, info.input, len(info.classes)).to(data.device)
     network.normalize.fit(data.batch(torch.randperm(len(data))[: max(16, 2**20 // math.prod(info.input.hwc))])[0])
     return network
 
 
-def _identity(info: CheckpointInfo, group: ProcessGroup, *data: Images) -> dict[str, Any]:
+def _identity(info: CheckpointInfo, group: ProcessGroup, *data: DeviceImages) -> dict[str, Any]:
     digest, described = hashlib.sha256(), info.model_dump(mode="json", exclude={"training"})
     for part in data:
         for image in part.pixels:

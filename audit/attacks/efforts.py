@@ -29,7 +29,7 @@ class Round:
     """Whether it may compute in bfloat16. A later round must then take the images that came close."""
 
 
-Ladder = tuple[tuple[int, float], ...]
+Rounds = tuple[tuple[int, float], ...]
 """Rounds, each with its length and a reach: an image goes on if its lead is within that many times the round's gain.
 
 Those that would go on after the last round count as lost.
@@ -38,9 +38,9 @@ Those that would go on after the last round count as lost.
 
 @dataclass(frozen=True)
 class RoundingPlan:
-    steps: Ladder
+    steps: Rounds
     """Of gradient descent through dithered rounding. The first round is run once for each schedule."""
-    queries: Ladder
+    queries: Rounds
     """Of a random search on the engine."""
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...perturb import (
     IterativeAttack,
-    Model,
+    Scorer,
     arc,
     climb,
     fgsm,
@@ -46,7 +46,7 @@ class GradientAttacks:
         return cls(worst, generator, batch, twin, torch.cat(logits), torch.cat(dead))
 
     def __init__(
-        self, worst: WorstExamples, generator: torch.Generator, batch: int, twin: Model, logits: Tensor, dead: Tensor
+        self, worst: WorstExamples, generator: torch.Generator, batch: int, twin: Scorer, logits: Tensor, dead: Tensor
     ) -> None:
         self._worst, self._model, self._threat = worst, worst.model, worst.threat
         self._generator, self._batch, self._twin, self._logits = generator, batch, twin, logits
@@ -58,7 +58,7 @@ class GradientAttacks:
         self.twin_fooled = np.zeros(len(worst.images), bool)
 
     @cached_property
-    def _halved(self) -> Model | None:
+    def _halved(self) -> Scorer | None:
         return halved_twin(self._worst, self._batch)
 
     def fgsm(self, rows: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...graph import has_bfloat16
-from ...perturb import Model, log_odds_of_error, loss_gradient, margin
+from ...perturb import Scorer, log_odds_of_error, loss_gradient, margin
 from .worst import WorstExamples
 
 _TRIED = 32
@@ -16,7 +16,7 @@ _MOST_NOISE = 0.03
 """The error of a margin, as a share of what one step takes off it. The next round's reach is several times that."""
 
 
-def halved_twin(worst: WorstExamples, batch: int) -> Model | None:
+def halved_twin(worst: WorstExamples, batch: int) -> Scorer | None:
     """None unless it is faster here, and follows the exact twin closely on some of these images at this eps."""
     model = worst.model
     if model.twin is None or model.twin.rounds or model.device.type != "cpu" or not has_bfloat16(model.device):
@@ -37,7 +37,7 @@ def halved_twin(worst: WorstExamples, batch: int) -> Model | None:
     return _halved(model.differentiable()) if close and quiet else None
 
 
-def _halved(twin: Model) -> Model:
+def _halved(twin: Scorer) -> Scorer:
     def run(images: Tensor) -> Tensor:
         with torch.autocast("cpu", torch.bfloat16):
             return twin(images).float()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...perturb import SCHEDULES, climb, judged_descent, loss_gradient, margin, patch_search
-from .efforts import Ladder, RoundingPlan
+from .efforts import RoundingPlan, Rounds
 from .worst import WorstExamples
 
 _FLOAT_STEPS = (0.5, 0.4, 0.3, 0.2, 0.1, 0.05)
@@ -56,13 +56,13 @@ class _RoundingAttack:
         self._path = worst.model.draw_path()
         self._slopes, self._schedules = torch.zeros_like(worst.images), SCHEDULES
 
-    def ascend(self, ladder: Ladder, attack: Callable[[Tensor, int], Tensor], always: _Flags) -> NDArray[np.float64]:
+    def ascend(self, rounds: Rounds, attack: Callable[[Tensor, int], Tensor], always: _Flags) -> NDArray[np.float64]:
         """Ever longer rounds on ever fewer images. Returns the lead that more of the same could close on each."""
         worst = self._worst
         reach = np.full(len(always), np.inf)
         # Rounded at random, since a chunk of large images has too few for even one.
         nearest = int(_NEAREST * worst.unbroken.sum() + float(torch.rand((), generator=self._generator)))
-        for length, ahead in ladder:
+        for length, ahead in rounds:
             rows = np.flatnonzero(worst.unbroken)
             rows = rows[worst.margins[rows].argsort(kind="stable")]
             rows = rows[(worst.margins[rows] <= reach[rows]) | always[rows] | (np.arange(len(rows)) < nearest)]

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ...perturb import ARC_ROUNDS, EOT_DRAWS, RIVALS, fgsm
-from ..attacks.efforts import PLANS, AttackName, Ladder
+from ..attacks.efforts import PLANS, AttackName, Rounds
 from ..attacks.gradients import ARC_MEMBERS
 from ..attacks.signs import Sign
 from ..attacks.suite import ATTACKS, AttackSuite, attack_all
@@ -79,6 +79,6 @@ def _attack_seconds(model: ModelUnderTest, job: Job, pace: Pace) -> float:
     return gradient * (10 * pace.accuracy + steps * standing) + query * queries * standing
 
 
-def _expected_length(ladder: Ladder) -> float:
-    first, *later = (length for length, _ in ladder)
+def _expected_length(rounds: Rounds) -> float:
+    first, *later = (length for length, _ in rounds)
     return first + _LATER_ROUNDING * sum(later)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...datasets import Dataset, Fingerprints, model_classes
 from ...graph import (
     FileEngine,
-    Model,
+    GivenModel,
     Original,
     Preprocessing,
     Twin,
@@ -119,7 +119,9 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
     )
 
 
-def file_lineup(sources: Sequence[Model], given: Preprocessing, dataset: Dataset, backend: type[Backend]) -> Lineup:
+def file_lineup(
+    sources: Sequence[GivenModel], given: Preprocessing, dataset: Dataset, backend: type[Backend]
+) -> Lineup:
     """`sources` has the reference first."""
     paths, opened = list(map(as_path, sources)), [read_original(each, given, dataset.train) for each in sources]
     models, interfaces, notes, own_classes = [], [], [], []

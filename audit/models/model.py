@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...graph import Saturation, Twin
-from ...perturb import Model, margin
+from ...perturb import Scorer, margin
 from ...runtime.engines import Engine, Logits
 from ...runtime.paths import EulerPath, Paths
 from ...runtime.schema import Precision
@@ -72,7 +72,7 @@ class ModelUnderTest:
     def device(self) -> torch.device:
         return self.twin.device if self.twin else torch.device("cpu")
 
-    def differentiable(self, path: EulerPath | None = None, *, relaxed: bool = False) -> Model:
+    def differentiable(self, path: EulerPath | None = None, *, relaxed: bool = False) -> Scorer:
         """The twin: on `path`, or else on a fresh one at each call."""
         twin = self.twin
         assert twin is not None

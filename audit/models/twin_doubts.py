@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...graph import twin_batch
-from ...perturb import Model, Threat, fgsm, log_odds_of_error, loss_gradient
+from ...perturb import Scorer, Threat, fgsm, log_odds_of_error, loss_gradient
 from ...runtime.probes import TOLERANCE
 from ...runtime.verdict import paired_drop
 from ..sampling import Chunk
@@ -44,7 +44,7 @@ def about_the_twin(model: ModelUnderTest, trial: Chunk) -> Iterator[str]:
         )
 
 
-def _rises(twin: Model, images: Tensor, labels: Tensor) -> Tensor:
+def _rises(twin: Scorer, images: Tensor, labels: Tensor) -> Tensor:
     """For three sizes of a step along the gradient: the rise in loss that it delivers, and the one that it promised."""
     loss = partial(log_odds_of_error, labels=labels)
     gradient, (logits,) = loss_gradient(twin, images, loss)

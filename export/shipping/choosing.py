@@ -9,7 +9,7 @@ from ...audit import (
     Screen,
 )
 from ...datasets import Dataset
-from ...graph import Model, Preprocessing, UnsupportedError, as_branches, to_bytes
+from ...graph import GivenModel, Preprocessing, UnsupportedError, as_branches, to_bytes
 from ...runtime.bundle import sha256
 from ...runtime.engines import BACKENDS
 from ...runtime.errors import EdgeproofError, InputError
@@ -33,7 +33,7 @@ from .trials import Trials
 class ShipRequest:
     """What the user asked for."""
 
-    model: Model
+    model: GivenModel
     preprocessing: Preprocessing
     options: Options
     targets: Sequence[Target]

@@ -18,7 +18,7 @@ from ...audit import (
     unused_folder,
 )
 from ...datasets import load_dataset
-from ...graph import Model, Preprocessing, stated, sweep
+from ...graph import GivenModel, Preprocessing, stated, sweep
 from ...runtime import Bundle
 from ...runtime.atomic import check_writable, write_file
 from ...runtime.engines import BACKENDS, find_backend, named_backend
@@ -47,7 +47,7 @@ _WRITTEN = (RESULT_FILE, PLOT_FILE, *AUDIT_FILES, *(f"{TURNED_DOWN_FOLDER}/{name
 
 
 def ship(
-    model: Model,
+    model: GivenModel,
     *,
     data: str | os.PathLike[str],
     out: str | os.PathLike[str],

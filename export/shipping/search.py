@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from ...compress import FEWER_STEPS, ROUNDING, SHRINKING, Course, Samples
+from ...compress import FEWER_STEPS, ROUNDING, SHRINKING, Samples, TrainingPlan
 from ...graph import UnsupportedError
 from ...runtime.errors import EdgeproofError
 from ...runtime.manifest import Tuning
@@ -43,7 +43,7 @@ class _Student:
     candidate: Candidate
     timed: Attempt
     """That of its fastest variant."""
-    course: Course
+    course: TrainingPlan
 
 
 class Search:

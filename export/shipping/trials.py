@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...audit import Screen, Screening
-from ...compress import Course, Teacher, distil
+from ...compress import Teacher, TrainingPlan, distil
 from ...graph import from_bytes, sweep, to_bytes
 from ...runtime.bundle import sha256
 from ...runtime.engines import Logits
@@ -44,7 +44,7 @@ class Trials:
     def seconds_left(self) -> float:
         return self._seconds - self._journal.seconds
 
-    def seconds_for(self, course: Course, *, last: bool) -> float:
+    def seconds_for(self, course: TrainingPlan, *, last: bool) -> float:
         """The time to train for, or 0 if too little is left. Unless it is the `last`, some is kept for another."""
         free = self.seconds_left - _SCREENS_AFTER_TRAINING * self._longest_screen
         if free < course.least_seconds:
@@ -86,7 +86,9 @@ class Trials:
         original = self.timer.load(exact)
         return lambda candidate: self.screen.disturbance(self.timer.load(candidate), original)
 
-    def trained(self, candidate: Candidate, course: Course, seconds: float, teacher: Candidate | None) -> Candidate:
+    def trained(
+        self, candidate: Candidate, course: TrainingPlan, seconds: float, teacher: Candidate | None
+    ) -> Candidate:
         """It learns from the reference, unless `teacher` is of the original's size and runs here."""
         key, data, reference = f"trained {self._identify(candidate)[0]}", self.data, self.screen.reference
         if teacher and not (teacher.plan.is_shrunk or self.timer.simulated):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...datasets import Dataset
-from ...graph import Model, Preprocessing, as_path, is_third_party, read_original
+from ...graph import GivenModel, Preprocessing, as_path, is_third_party, read_original
 from ...runtime.errors import InputError
 from ..targets import Target
 from .checkpoint import CheckpointSource, PathChoice
@@ -14,7 +14,7 @@ MAX_MASKS = 64
 
 
 def open_source(
-    model: Model,
+    model: GivenModel,
     given: Preprocessing,
     dataset: Dataset | None,
     targets: Sequence[Target],

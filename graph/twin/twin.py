@@ -100,7 +100,7 @@ class Twin(nn.Module):
         return self.weights.written_back()
 
     @exact_arithmetic()
-    def try_out(self, images: Tensor, path: EulerPath | None = None) -> Saturation:
+    def check_gradients(self, images: Tensor, path: EulerPath | None = None) -> Saturation:
         """Raises `UnsupportedError` for a form of an operator that shows only when it is run."""
         images = images.to(self.device)
         try:

@@ -11,8 +11,8 @@ from .canvas import Image, as_uint8, filtered, scale, streaked, zoomed
 
 def defocus(image: Image, rng: Generator, radius: float, sigma: float) -> Image:
     radius, softening = radius * scale(image), round(scale(image))
-    reach = math.ceil(radius) + softening
-    rows, columns = np.ogrid[-reach : reach + 1, -reach : reach + 1]
+    half_side = math.ceil(radius) + softening
+    rows, columns = np.ogrid[-half_side : half_side + 1, -half_side : half_side + 1]
     disk = (rows**2 + columns**2 <= radius**2).astype(np.float64)
     kernel = ndimage.gaussian_filter(disk, sigma * scale(image), mode="constant", radius=softening)
     return filtered(image, kernel, mirror=True)

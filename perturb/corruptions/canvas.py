@@ -35,8 +35,8 @@ def as_uint8(image: Image) -> NDArray[np.uint8]:
 
 def filtered(image: Image, kernel: Image, *, mirror: bool) -> Image:
     """The kernel's centre must not be zero. Its empty border is left out, which for a ray is most of it."""
-    reach, (rows, columns) = len(kernel) // 2, kernel.nonzero()
-    padding = [(reach - places.min(), places.max() - reach) for places in (rows, columns)]
+    half_side, (rows, columns) = len(kernel) // 2, kernel.nonzero()
+    padding = [(half_side - places.min(), places.max() - half_side) for places in (rows, columns)]
     padded = np.pad(image, [*padding, (0, 0)], "reflect" if mirror else "edge")
     kernel = kernel[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     return signal.fftconvolve(padded, kernel[::-1, ::-1, None] / kernel.sum(), mode="valid", axes=(0, 1))
@@ -44,10 +44,10 @@ def filtered(image: Image, kernel: Image, *, mirror: bool) -> Image:
 
 def streaked(image: Image, radius: float, sigma: float, degrees: float) -> Image:
     """ImageMagick's motion blur: half of a Gaussian, along one ray."""
-    reach = 2 * math.ceil(radius)
-    along, kernel = np.arange(reach + 1), np.zeros((2 * reach + 1,) * 2)
+    half_side = 2 * math.ceil(radius)
+    along, kernel = np.arange(half_side + 1), np.zeros((2 * half_side + 1,) * 2)
     rows, columns = (np.rint(along * f(math.radians(degrees))).astype(int) for f in (math.sin, math.cos))
-    np.add.at(kernel, (reach + rows, reach + columns), np.exp(-0.5 * (along / sigma) ** 2))
+    np.add.at(kernel, (half_side + rows, half_side + columns), np.exp(-0.5 * (along / sigma) ** 2))
     return filtered(image, kernel, mirror=False)
 
 

@@ -34,9 +34,9 @@ def test_what_only_the_rounding_gives_away_is_found(rounder, effort):
     assert "rounding" not in result.reference.after
 
 
-@pytest.mark.parametrize("ladder", [{"steps": ((30, 0),)}, {"queries": ((1500, 0),)}])
-def test_each_half_of_the_attack_works_alone(monkeypatch, ladder):
-    with_plan(monkeypatch, **ladder)
+@pytest.mark.parametrize("rounds", [{"steps": ((30, 0),)}, {"queries": ((1500, 0),)}])
+def test_each_half_of_the_attack_works_alone(monkeypatch, rounds):
+    with_plan(monkeypatch, **rounds)
     found = run(subject(sawtooth("quantized")), data=images(40), eps=EPS, effort="quick").reference
     assert found.after["pgd"] > 0.9
     assert found.after["rounding"] < 0.1

@@ -1,4 +1,4 @@
-"""From a graph to a cheaper graph, one method in each file. Knows no bundle and no verdict."""
+"""Methods that make a graph cheaper, one in each file. None of them knows of a bundle or a verdict."""
 
 from .distillation import FEWER_STEPS, ROUNDING, SHRINKING, Teacher, TrainingPlan, distil
 from .distort import distorted_copies

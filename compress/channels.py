@@ -20,7 +20,7 @@ _SPATIAL = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 
 
 def channel_axis(value: ir.Value) -> int:
-    """1 or -1, by the layers beside it, or else by those before it."""
+    """Return the value's channel axis, 1 or -1, judged by the layers beside it, or else by those before it."""
     beside = {node.op_type for node in (value.producer(), *value.consumers()) if node}
     if beside & {"Conv", "BatchNormalization"}:
         return 1
@@ -32,23 +32,23 @@ def channel_axis(value: ir.Value) -> int:
 
 
 def width(value: ir.Value | None) -> int:
-    """Its number of channels, or 0 if that is not known."""
+    """Return the value's number of channels, or 0 if that is not known."""
     count = value.shape[channel_axis(value)] if value and value.shape and len(value.shape) > 1 else 0
     return count if isinstance(count, int) else 0
 
 
 def size(value: ir.Value) -> int:
-    """Its values for each image, as far as its shape is known."""
+    """Return the number of elements that `value` has for each image, as far as its shape is known."""
     return math.prod(side for side in list(value.shape or ())[1:] if isinstance(side, int))
 
 
 def trailing(value: ir.Value) -> int:
-    """The number of axes behind its channels."""
+    """Return the number of axes behind the value's channels."""
     return len(value.shape or ()) - 2 if channel_axis(value) == 1 else 0
 
 
 def gated(node: ir.Node) -> ir.Value | None:
-    """What it multiplies by one gate for each channel, if it ends a squeeze-and-excite block."""
+    """Return the input that `node` multiplies by one gate per channel, if `node` ends a squeeze-and-excite block."""
     for x, gate in (node.inputs, node.inputs[::-1]) if node.op_type == "Mul" else ():
         squashed = made_by(gate, "Sigmoid", "HardSigmoid")
         if x and gate and squashed and squashed.inputs[0] is not x and size(gate) == width(gate) == width(x):
@@ -57,7 +57,7 @@ def gated(node: ir.Node) -> ir.Value | None:
 
 
 def keeps_channels(node: ir.Node) -> bool:
-    """Whether it pools, pads or reshapes its first input, and leaves each channel to itself."""
+    """Return whether the node pools, pads or reshapes its first input, and leaves each channel to itself."""
     x, y = node.inputs[0], node.outputs[0]
     if x is None or not width(x) or width(x) != width(y):
         return False
@@ -75,7 +75,7 @@ def keeps_channels(node: ir.Node) -> bool:
 
 
 def joins_channels(node: ir.Node) -> bool:
-    """Whether it is a Concat along the channels."""
+    """Return whether the node is a Concat along the channels."""
     y, rank = node.outputs[0], len(node.outputs[0].shape or ())
     if node.op_type != "Concat" or not width(y) or node.attributes["axis"].value % rank != channel_axis(y) % rank:
         return False
@@ -83,7 +83,7 @@ def joins_channels(node: ir.Node) -> bool:
 
 
 class ChannelSets:
-    """Numbers the channels of some tensors, so that those which were tied get the same number."""
+    """A numbering of the channels of some tensors, in which channels that were tied get the same number."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class ChannelSets:
         ties: Iterable[tuple[Sequence[ir.Value], ir.Value]],
         folds: Iterable[tuple[ir.Value, int]] = (),
     ) -> None:
-        """Each tie has some tensors whose channels, side by side, are those of another.
+        """Number the channels of `values`. A tie has some tensors whose channels, side by side, are those of another.
 
         Each fold has a tensor, and a number of equal parts in which its channels are tied to each other.
         """

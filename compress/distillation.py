@@ -36,7 +36,7 @@ _MUON_GAIN = 2.5
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """How much a graph has to learn."""
+    """The settings for training a graph, which depend on how much the graph has to learn."""
 
     rate: float
     """A share of each tensor's size."""
@@ -88,8 +88,9 @@ def distil(
     seconds: float = math.inf,
     progress: Callable[[float], None] = lambda share: None,
 ) -> ir.Model:
-    """It learns on clean and distorted images, and on examples made against itself. It rounds as its graph does.
+    """Train a copy of `model` to answer as `teacher` does, and return the copy.
 
+    The copy learns on clean and distorted images, and on examples made against itself. It rounds as its graph does.
     The learning rate falls to nothing by the end of the training or of the `seconds`, whichever comes first.
     """
     batch, channels, height, width = list(model.graph.inputs[0].shape or ())

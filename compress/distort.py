@@ -12,7 +12,7 @@ _SHIFT = 1 / 16
 
 
 def moved_copies(pixels: Pixels, rng: np.random.Generator) -> Pixels:
-    """Each image is shifted a little, with its edge repeated, and half of them are mirrored."""
+    """Return a copy of each image, shifted a little with its edge repeated. Half of the copies are mirrored."""
     moved = np.empty_like(pixels)
     for image, copy in zip(pixels, moved, strict=True):
         rows, columns = (np.arange(side) + round(rng.uniform(-_SHIFT, _SHIFT) * side) for side in image.shape[:2])
@@ -21,7 +21,7 @@ def moved_copies(pixels: Pixels, rng: np.random.Generator) -> Pixels:
 
 
 def distorted_copies(pixels: Pixels, rng: np.random.Generator) -> torch.Tensor:
-    """Each image is blended with another, which may be a negative, and has a box of one colour laid over it."""
+    """Return each image blended with another, which may be a negative, and with a box of one colour laid over it."""
     images = to_batch(pixels)
     count, channels, height, width = images.shape
     others, negative = images[rng.permutation(count)], rng.random((count, 1, 1, 1)) < 0.5

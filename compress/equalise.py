@@ -23,7 +23,7 @@ _PRODUCTS_IN_A_PASS = 50
 
 
 def equalise(placement: Placement, tensors: Mapping[str, Channels]) -> tuple[ir.Model, dict[str, Floats]]:
-    """The same function, and what each tensor's channels were divided by. `tensors` has those that are rounded."""
+    """Return an equivalent graph with the rounded `tensors` evened out, and each tensor's channel divisors."""
     values = ir.convenience.create_value_mapping(placement.model.graph)
     rescaling, signed = Rescaling(placement.model, [values[name] for name in tensors]), placement.scheme.signed
     sets, offers = rescaling.sets, []

@@ -54,7 +54,7 @@ def to_fp16(model: ir.Model, samples: Samples) -> ir.Model:
 
 
 def to_bf16(model: ir.Model) -> ir.Model:
-    """Stores the layers' weights as bf16, whose range is that of FP32. It is the engine that rounds the activations."""
+    """Store the layers' weights as bf16, whose range is that of FP32. The engine is what rounds the activations."""
 
     def rule(new: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         if not has_weights(node) or (weight := constant(node.inputs[1])) is None:

@@ -21,7 +21,7 @@ _LARGEST_BIAS = 2**30
 
 
 class Quantizer:
-    """Makes INT8 graphs of one float graph, for any engine, from one pass over one set of images."""
+    """A maker of INT8 graphs from one float graph, for any engine, with one pass over one set of images."""
 
     def __init__(self, model: ir.Model, samples: Samples) -> None:
         self._model, self._samples = with_shapes(pool_first(model)), samples
@@ -35,7 +35,7 @@ class Quantizer:
         return write_qdq(model, placement, grids, self._weights(model, placement, grids, factors))
 
     def most_harmful(self, scheme: Scheme) -> list[int]:
-        """The blocks of layers, by the error that rounding their inputs is likely to add for the work that it saves."""
+        """Rank the blocks of layers by the error that rounding their inputs is likely to add for the work saved."""
         placement, _, _, tensors = self._equalised(scheme, ())
         nodes, harms = {node.name: node for node in placement.model.graph}, []
         for block in layer_blocks(self._respelled(scheme)):

@@ -37,7 +37,7 @@ def is_depthwise(layer: ir.Node) -> bool:
 
 
 def multiplications(node: ir.Node) -> int:
-    """Those that its weights take part in, for one image, in a graph that has its shapes."""
+    """Count the multiplications by the node's weights for one image. The graph must have its shapes."""
     if not has_weights(node) or (options := weight_options(node)) is None:
         return 0
     outputs = math.prod(size for size in list(node.outputs[0].shape or ())[1:] if isinstance(size, int))
@@ -45,13 +45,13 @@ def multiplications(node: ir.Node) -> int:
 
 
 def stored_weight(layer: ir.Node) -> ir.Value | None:
-    """The constant that holds its weights, which the steps of an unrolled model share."""
+    """Return the constant that holds the layer's weights, which the steps of an unrolled model share."""
     gather = made_by(layer.inputs[1], "Gather")
     return gather.inputs[0] if gather else layer.inputs[1]
 
 
 def weight_options(layer: ir.Node) -> NDArray[np.float32] | None:
-    """Along the first axis, each weight that the layer may be given: one, unless a path picks it."""
+    """Return each weight that the layer may be given, along the first axis: only one, unless a path picks it."""
     weight = layer.inputs[1] if layer.op_type in _WEIGHT_RANKS else None
     if (array := constant(weight)) is not None:
         return array[None]
@@ -64,7 +64,7 @@ def integer_layers(model: ir.Model, float_blocks: Collection[int] = ()) -> set[i
 
 
 def layer_blocks(model: ir.Model) -> list[list[ir.Node]]:
-    """In order, for a graph that has its shapes.
+    """Group the layers into blocks, in order. The graph must have its shapes.
 
     Steps that share weights are one layer, and a BatchNorm or a pool goes with the layer that it feeds.
     """

@@ -35,7 +35,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with the singular values pushed to about 1."""
+    """Return a matrix with the singular vectors of `matrix`, and with its singular values pushed to about 1."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     (a, b, c), x = _NEWTON_SCHULZ, matrix / matrix.norm().clamp(min=1e-12)

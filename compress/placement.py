@@ -44,14 +44,14 @@ class Placement:
 
 
 def attention_scores(graph: ir.Graph) -> list[ir.Node]:
-    """The MatMuls of two activations, but for those that apply a Softmax's weights: 8 bits lose most of these."""
+    """Return the MatMuls of two activations, except those that apply a Softmax's weights, which 8 bits mostly lose."""
     activations = _activations(graph)
     products = (node for node in graph if node.op_type == "MatMul" and activations.issuperset(node.inputs))
     return [node for node in products if not any(made_by(value, "Softmax") for value in node.inputs)]
 
 
 def roundable(graph: ir.Graph, layers: Collection[ir.Node]) -> set[str]:
-    """Every tensor that a placement of some of these layers may round, once norms and pools are convolutions."""
+    """Name every tensor that a placement of some of `layers` may round, once norms and pools are convolutions."""
     activations = _activations(graph)
     joins = [node for node in graph if _is_join(node, activations, "BatchNormalization", *_JOINS)]
     read = {value for node in (*layers, *joins, *attention_scores(graph)) for value in node.inputs}
@@ -60,7 +60,7 @@ def roundable(graph: ir.Graph, layers: Collection[ir.Node]) -> set[str]:
 
 
 def place(model: ir.Model, layers: Collection[ir.Node], scheme: Scheme) -> Placement:
-    """`model` has its shapes."""
+    """Choose the tensors to round so that `layers` run on integers under `scheme`. `model` must have its shapes."""
     graph, scores = model.graph, attention_scores(model.graph)
     reads: _Reads = {node: node.inputs[: 2 if node in scores else 1] for node in (*layers, *scores)}
     written = _integer_region(graph, reads) if scheme.rounds_outputs else set[ir.Value]()

@@ -21,7 +21,7 @@ _STEP = 16
 
 
 class Pruner:
-    """Ranks the channels of one float graph once. Whatever an operator that it does not know touches stays whole."""
+    """A ranking of one float graph's channels, made once. Whatever an unknown operator touches stays whole."""
 
     def __init__(self, model: ir.Model, samples: Samples) -> None:
         self._model, self._samples = with_shapes(model), samples
@@ -57,7 +57,7 @@ class Pruner:
         return self._work(kept)
 
     def prune(self, work: float) -> ir.Model:
-        """Down to that share of its multiplications, or as near as it gets. It then needs training."""
+        """Return the graph cut to the share `work` of its multiplications, or the nearest. It then needs training."""
         kept, (importance, means) = np.ones(self._sets.count, bool), self._measured
         banks = [bank[np.argsort(-importance[bank], kind="stable")] for bank in self._banks]
         while (now := self._work(kept)) > work:

@@ -15,7 +15,7 @@ from .rounding import LEVELS, IntegerWeights
 def write_qdq(
     model: ir.Model, placement: Placement, grids: Mapping[str, Grid], weights: Mapping[str | None, IntegerWeights]
 ) -> ir.Model:
-    """`weights` is by node, and lacks the layers whose weights a path picks."""
+    """Write the grids and weights into a copy of `model`. `weights` is by node, without those that a path picks."""
     strict, firsts = placement.scheme.rounds_outputs, {node.name: input_name(node) for node in model.graph}
     pools = (node for node in model.graph if node.op_type == "MaxPool")
     pooled = {input_name(node) for node in pools if len(node.attributes["kernel_shape"].value) == 2}

@@ -24,7 +24,7 @@ _FURTHEST_SURPRISE = 4
 
 
 def choose_grid(tensors: Sequence[Channels], *, signed: bool, clipped: bool) -> Grid:
-    """One for all these tensors. A `signed` one is symmetric. Unless `clipped`, it holds every value that was seen."""
+    """Choose one grid for all `tensors`. It is symmetric if `signed`, and holds every value seen unless `clipped`."""
     limits = np.outer(_extent(tensors, signed=signed), _SHARES if clipped else _SHARES[_SHARES >= 1])
     below, above = (
         sum(_clipping(t.extremes[side], t.responses[side], limits[side]) for t in tensors) for side in (0, 1)
@@ -38,7 +38,7 @@ def choose_grid(tensors: Sequence[Channels], *, signed: bool, clipped: bool) -> 
 
 
 def rounding_error(tensor: Channels, *, signed: bool) -> float:
-    """The squared error that rounding it, with no clipping, is likely to add to a logit."""
+    """Return the squared error that rounding the tensor, with no clipping, is likely to add to a logit."""
     return float(_noise([tensor], _extent([tensor], signed=signed).sum()))
 
 

@@ -65,7 +65,7 @@ class Rescaling:
         return [Seam(value, node) for node in nodes if node not in passed and not _absorbs(node, value)]
 
     def apply(self, factors: Mapping[ir.Value, Floats]) -> ir.Model:
-        """`factors` covers whole families. Each tensor keeps its name, and holds its old values over its factors."""
+        """Divide tensors by `factors`, which covers whole families, and return the graph. Tensors keep their names."""
         originals = {node.name: node for node in self._model.graph}
         seams = {seam for value in factors for seam in self.seams(value)}
 

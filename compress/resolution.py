@@ -12,7 +12,7 @@ SIDE_STEP = 16
 
 
 def at_resolution(model: ir.Model, side: int) -> ir.Model | None:
-    """With images whose shorter side is `side`. None if the model takes only one size, as a transformer does."""
+    """Return a copy working at the shorter side `side`, or None if the model's size is fixed, like a transformer's."""
     model = with_shapes(model)
     whole = {n.name for n in model.graph if n.op_type == "AveragePool" and _is_one_pixel(n) and not _is_padded(n)}
     model = rewrite(model, lambda new, n: new.add("GlobalAveragePool", n.inputs[0]) if n.name in whole else None)

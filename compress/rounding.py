@@ -36,8 +36,9 @@ class IntegerWeights:
 def round_weights(
     layer: ir.Node, patches: Patches | None, factors: Floats | None, least: Floats, *, in_pairs: bool
 ) -> IntegerWeights:
-    """`patches` were measured before the layer's input was divided by `factors`. No scale is below `least`.
+    """Round the layer's weights to integers, with no scale below `least`.
 
+    `patches` were measured before the layer's input was divided by `factors`.
     `in_pairs` keeps the sum of two neighbours small enough for any processor.
     """
     weight = np.moveaxis(np.asarray(constant(layer.inputs[1])), output_axis(layer), 0)
@@ -65,7 +66,7 @@ def round_weights(
 
 
 def with_safe_pairs(model: ir.Model) -> ir.Model:
-    """In place, for a graph whose integer weights were trained: those of a layer with uint8 inputs stay safe."""
+    """Clip trained integer weights in place, so that neighbouring pairs stay safe in layers with uint8 inputs."""
     for layer in model.graph:
         x, weight = (made_by(value, "DequantizeLinear") for value in [*layer.inputs, None, None][:2])
         if not (x and weight and (stored := weight.inputs[0]) and layer.op_type in ("Conv", "Gemm", "MatMul")):

@@ -46,14 +46,15 @@ class Samples:
 
 
 def largest_values(model: ir.Model, samples: Samples, names: Sequence[str]) -> dict[str, float]:
-    """The largest magnitude of each of these tensors."""
+    """Return the largest magnitude that each named tensor takes on the samples."""
     found = np.abs(list(_tapped(model, samples, names, "ReduceMin", "ReduceMax", keepdims=0))).max(axis=0)
     return dict(zip(names, found.reshape(-1, 2).max(axis=1).tolist(), strict=True))
 
 
 def traces(model: ir.Model, samples: Samples, names: Sequence[str]) -> Iterator[Trace]:
-    """The response is the gradient of a random mix of the logits, whose square has the mean of theirs.
+    """Yield, for each batch, the values of the named tensors and how strongly the logits respond to them.
 
+    The response is the gradient of a random mix of the logits, whose mean square is that of the logits' own gradients.
     Where the graph has no twin, every value is taken to matter alike.
     """
     try:

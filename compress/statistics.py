@@ -61,7 +61,7 @@ class Statistics:
 
 
 def measure(model: ir.Model, samples: Samples, names: Collection[str], layers: Collection[ir.Node]) -> Statistics:
-    """`model` has its shapes, and `names` includes the input of each of the `layers`."""
+    """Gather statistics on `layers` and on `names`, which includes each layer's input. `model` has its shapes."""
     values, generator = ir.convenience.create_value_mapping(model.graph), torch.Generator().manual_seed(0)
     tensors, sums = {name: _ChannelSums(values[name]) for name in names}, dict[ir.Value | None, _PatchSums]()
     for layer in layers:

@@ -81,7 +81,7 @@ SOURCES = {
 
 
 def fetch(name: str, progress: Progress) -> Path:
-    """The data set's folder. `EDGEPROOF_MIRROR` is the URL of a copy, with a folder for each name."""
+    """Fetch the data set and return its folder. `EDGEPROOF_MIRROR` is a copy's URL, with a folder for each name."""
     source, folder, mirror = SOURCES[name], cache_folder() / "data" / name, os.environ.get("EDGEPROOF_MIRROR")
     if _is_whole(folder):
         return folder

@@ -27,7 +27,7 @@ class Folder:
         return [image for image in self.images if len(image.parts) == depth]
 
     def children(self) -> dict[str, "Folder"]:
-        """The subfolders that hold images."""
+        """Return the subfolders that hold images."""
         found: dict[str, Folder] = {}
         depth = len(self.path.parts)
         for image in self.images:
@@ -39,12 +39,12 @@ class Folder:
 
 
 def class_name(folder_name: str) -> str:
-    """macOS stores accents decomposed, and the same class must match across systems."""
+    """Return a folder's name with accents composed: macOS decomposes them, and a class must match across systems."""
     return unicodedata.normalize("NFC", folder_name)
 
 
 def find_splits(root: Folder) -> tuple[list[Folder], list[str]]:
-    """The folders of classes or of unlabelled images, the training split first, and a note on each that is left out."""
+    """Find the folders of classes or unlabelled images, training split first, with a note on each one left out."""
     children = root.children()
     training, held_out = _named_as_splits(list(children))
     classes = {name: set(children[name].children()) for name in children}

@@ -20,7 +20,7 @@ def is_number(name: str) -> bool:
 
 
 def positions(labels: Sequence[str], names: Sequence[str], ids: Sequence[str] = ()) -> list[int]:
-    """For each label, its place among a model's `names`, or `UNKNOWN` or `AMBIGUOUS`. The closest spelling wins."""
+    """Return each label's place among a model's `names`, or `UNKNOWN` or `AMBIGUOUS`. The closest spelling wins."""
     # Numbers are places, unless the model has numbers for names: its class "1" may be its first.
     if all(map(is_number, labels)) and (is_unnamed(names) or not any(map(is_number, (*names, *ids)))):
         return [int(label) if int(label) < len(names) else UNKNOWN for label in labels]

@@ -43,7 +43,7 @@ def read_classes(file: Path) -> Classes:
 
 
 def parse_classes(text: str) -> Classes:
-    """A list, or a table from numbers to names or the other way round, as JSON or as Python prints it."""
+    """Parse a list of names, or a table from numbers to names or the reverse, as JSON or as Python prints it."""
     try:
         found = json.loads(text)
     except ValueError:
@@ -88,7 +88,7 @@ def given_classes(count: int, given: str | os.PathLike[str] | Sequence[str]) -> 
 
 
 def renamed_classes(own: Classes, given: str | os.PathLike[str] | Sequence[str]) -> Classes:
-    """Other names for a bundle's classes. It goes on serving its own, so these may not put those in another order."""
+    """Return other names for a bundle's classes. The bundle still serves its own, so `given` may not reorder them."""
     found = given_classes(len(own.names), given)
     places = positions(found.names, own.names, own.ids) if own.named and found.named else []
     if moved := [(index, place) for index, place in enumerate(places) if place >= 0 and place != index]:
@@ -101,7 +101,7 @@ def renamed_classes(own: Classes, given: str | os.PathLike[str] | Sequence[str])
 
 
 def model_classes(count: int, given: ClassNames, own: Classes | None, dataset: Dataset | None) -> Classes:
-    """The given ones; or else the model's own; or else the data's, in its order, if it has as many; or else numbers."""
+    """Return the `given` classes, else the model's own, else the data's in order if it has `count`, else numbers."""
     if given is not None:
         return given_classes(count, given)
     if own and (len(own.names), count) == (1, 2):  # One score, for the one thing that it looks for.

@@ -1,4 +1,4 @@
-"""From what the user typed after `--data` to a data set."""
+"""Loading the data set that the user named after `--data`."""
 
 import os
 from dataclasses import replace

@@ -17,7 +17,7 @@ _BLANK_SPAN = 1
 
 
 def calibration_count(shape: InputShape) -> int:
-    """A large image shows each layer more values, and takes longer."""
+    """Return how many images to calibrate on. A large image shows each layer more values, and takes longer."""
     return max(4 * MIN_IMAGES, min(CALIBRATION_IMAGES, _CALIBRATION_PIXELS // (shape.height * shape.width)))
 
 
@@ -26,12 +26,12 @@ def calibration_split(dataset: Dataset, count: int = CALIBRATION_IMAGES) -> Spli
 
 
 def calibration_images(dataset: Dataset, shape: InputShape, count: int = CALIBRATION_IMAGES) -> Pixels:
-    """A seeded sample of the training split. Refuses one that would silently ruin the INT8 model."""
+    """Return a seeded sample of the training split. Refuse a sample that would silently ruin the INT8 model."""
     return _checked(dataset, calibration_split(dataset, count).pixels(shape))
 
 
 def sparing_calibration_images(dataset: Dataset, shape: InputShape, seen: Fingerprints) -> Pixels:
-    """An audit takes data with no splits whole, less what the model has seen, so few unseen images may be spent."""
+    """Return calibration images, few of them unseen if the data has no splits: an audit takes all its unseen ones."""
     pixels = calibration_split(dataset, calibration_count(shape)).pixels(shape)
     if dataset.split_seed is not None:
         unseen = ~seen.contains(pixels)

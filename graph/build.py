@@ -27,7 +27,7 @@ _TIDY = ir.passes.Sequential(
 
 
 class Builder:
-    """Adds nodes at the end, or else before a given one and named after it."""
+    """A writer of nodes, which adds them at a graph's end, or else before a given node and named after that node."""
 
     def __init__(self, graph: ir.Graph, before: ir.Node | None = None) -> None:
         self.graph, self._before = graph, before
@@ -37,7 +37,7 @@ class Builder:
         return self._insert(ir.node(op, list(map(self.value, inputs)), attributes, name=name))[0]
 
     def copy(self, node: ir.Node, *inputs: Operand) -> Sequence[ir.Value]:
-        """The same node under the same name, with other inputs."""
+        """Add a copy of `node` under the same name, with other inputs."""
         values, count = list(map(self.value, inputs)), len(node.outputs)
         return self._insert(
             ir.Node(node.domain, node.op_type, values, node.attributes, num_outputs=count, name=node.name)
@@ -84,7 +84,7 @@ Rule = Callable[[Builder, ir.Node], ir.Value | Sequence[ir.Value] | None]
 
 
 def rewrite(model: ir.Model, rule: Rule) -> ir.Model:
-    """A copy with `rule` applied to each node in turn. A replacement takes the name of what it replaces."""
+    """Return a copy with `rule` applied to each node in turn. A replacement takes the name of what it replaces."""
     model = model.clone()
     for node in list(model.graph.all_nodes()):
         if (built := rule(Builder(model.graph, node), node)) is not None:
@@ -99,12 +99,12 @@ def rewrite(model: ir.Model, rule: Rule) -> ir.Model:
 
 
 def tidy(model: ir.Model) -> ir.Model:
-    """In place: nothing unused, and nothing twice, which is what stores an unrolled model's weights once."""
+    """Remove, in place, whatever is unused or repeated. This is what stores an unrolled model's weights once."""
     return _TIDY(model).model
 
 
 def with_shapes(model: ir.Model) -> ir.Model:
-    """A copy in which each value has its type and shape, as far as they can be inferred."""
+    """Return a copy in which each value has its type and shape, as far as they can be inferred."""
     model = model.clone()
     for value in (value for node in model.graph.all_nodes() for value in node.outputs if not value.is_graph_output()):
         value.type = value.shape = None

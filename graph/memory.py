@@ -10,7 +10,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def sweep(model_bytes: int) -> None:
-    """Graphs are cyclic, so their weights outlive them, and glibc then keeps the holes that those leave in its heap."""
+    """Free a large model's memory. Graphs are cyclic, so weights outlive them, and glibc keeps the holes they leave."""
     if model_bytes > _LARGE:
         gc.collect()
         if _GLIBC:
@@ -18,7 +18,7 @@ def sweep(model_bytes: int) -> None:
 
 
 def reuse_freed_memory() -> None:
-    """Each gradient frees all of its activations. Getting them back from the system can take as long as the sums."""
+    """Make glibc keep the activations that each gradient frees. Getting them back can take as long as the sums."""
     if _GLIBC:
         _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)
         _GLIBC.mallopt(_TRIM_THRESHOLD, 2**28)

@@ -12,7 +12,7 @@ ROUNDS = 20
 
 
 def arc(members: Sequence[tuple[float, Scorer]], images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-    """`members` pairs each deterministic member with its probability."""
+    """Attack a randomly drawn classifier with ARC. `members` pairs each deterministic member with its probability."""
     members, eta = sorted(members, key=lambda member: -member[0]), threat.radius
 
     @torch.no_grad()

@@ -29,13 +29,13 @@ class IterativeAttack(Protocol):
 
 
 def fgsm(model: Scorer, images: Tensor, labels: Tensor, threat: Threat, *, draws: int = 1) -> Tensor:
-    """One step across the whole ball (Goodfellow et al. 2015)."""
+    """Take one gradient step across the whole ball (Goodfellow et al. 2015)."""
     gradient, _ = loss_gradient(model, images, lambda logits: log_odds_of_error(logits, labels), draws=draws)
     return threat.admit(images + threat.radius * threat.direction(gradient), images)
 
 
 def paper_pgd(model: Scorer, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-    """The weak attack of the papers' tables: 10 steps of eps/5 on the margin, with no random start and no EOT."""
+    """Run the weak attack of the papers' tables: 10 steps of eps/5 on the margin, with no random start or EOT."""
     return climb(model, images, lambda logits: -margin(logits, labels), threat, [0.2] * 10)
 
 
@@ -49,7 +49,7 @@ def climb(
     draws: int = 1,
     start: Tensor | None = None,
 ) -> Tensor:
-    """Steps up any loss from `start` or the clean images, each a given share of eps."""
+    """Climb any loss from `start` or the clean images. Each of the `steps` is a share of eps."""
     points = images if start is None else start
     for share in steps:
         gradient, _ = loss_gradient(model, points, loss, draws=draws)
@@ -69,7 +69,7 @@ def pgd(
     draws: int = 1,
     gap: float = math.inf,
 ) -> Found:
-    """Projected gradient descent from a random start (Madry et al. 2018).
+    """Run projected gradient descent from a random start (Madry et al. 2018).
 
     The step shrinks along a cosine from `eps`, so the search first crosses the ball and then settles.
     """
@@ -97,7 +97,7 @@ def apgd(
     draws: int = 1,
     gap: float = math.inf,
 ) -> Found:
-    """Auto-PGD (Croce and Hein 2020): momentum, and a step that halves for each image whose loss has stalled."""
+    """Run Auto-PGD (Croce and Hein 2020): momentum, and a step that halves for each image whose loss has stalled."""
     search = BestPoints(model, images, labels, threat, targets, draws, gap)
     points = previous = best = threat.random_start(images, generator)
     loss, gradient = search.visit(points)

@@ -28,8 +28,9 @@ _QUIET = logging.Logger("pyautoattack", logging.CRITICAL)  # It warns of zero gr
 def gradient_parts(
     model: Scorer, threat: Threat, *, classes: int, random: bool, seed: int
 ) -> list[Callable[[Tensor, Tensor], Tensor]]:
-    """Each part maps images and labels to examples. `square` with 5,000 queries completes the standard version.
+    """Return AutoAttack's gradient attacks, each as a function from images and labels to examples.
 
+    `square` with 5,000 queries completes the standard version.
     The DLR loss needs three classes, and its targeted form four. With fewer, those parts are left out.
     """
     options: dict[str, Any] = {"eps": threat.radius, "norm": _NORMS[threat.norm], "n_iter": 100, "seed": seed}
@@ -56,7 +57,7 @@ def gradient_parts(
 
 
 def square(model: Scorer, images: Tensor, labels: Tensor, threat: Threat, *, queries: int, seed: int) -> Tensor:
-    """The Square attack (Andriushchenko et al. 2020), which needs no gradients. Gives each image's best point."""
+    """Run the Square attack (Andriushchenko et al. 2020), which needs no gradients. Return each image's best point."""
     height, width = images.shape[2:]
     # Its L2 version tiles a square five by five, and breaks on small sides that five does not divide.
     side = next(side for side in count(max(height, width, 10)) if side // (side // 5) == 5)

@@ -33,7 +33,7 @@ def log_odds_of_error(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
-    """KL(clean || attacked) for each image, from logits."""
+    """Compute KL(clean || attacked) for each image, from logits."""
     return functional.kl_div(attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
@@ -44,7 +44,7 @@ def rivals(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def loss_gradient(model: Scorer, images: Tensor, loss: Loss, *, draws: int = 1) -> tuple[Tensor, list[Tensor]]:
-    """The gradient summed over `draws` calls (expectation over transformation, EOT), and each call's logits."""
+    """Return the gradient summed over `draws` calls (expectation over transformation, EOT), and each call's logits."""
     images = images.detach().requires_grad_()
     total, outputs = torch.zeros_like(images), []
     for _ in range(draws):

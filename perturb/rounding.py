@@ -23,7 +23,7 @@ _CALL, _MOST_AT_ONCE = 32, 8
 
 @dataclass(frozen=True)
 class Descent:
-    """Each pair is the first and the last of a geometric series. Steps are shares of eps."""
+    """A descent's schedule. Each pair is the first and the last of a geometric series. Steps are shares of eps."""
 
     steps: tuple[float, float]
     sharpness: tuple[float, float]
@@ -42,7 +42,7 @@ class _Lowest:
         self.rows = (self._leads >= 0).nonzero()[:, 0]
 
     def offer(self, proposals: Tensor) -> None:
-        """They are laid out (row, proposal, ...). An equal lead is taken too, to cross the flats of a rounded score."""
+        """Keep each row's best of `proposals` (row, proposal, ...). Ties count, to cross a rounded score's flats."""
         rows, each = self.rows, proposals.shape[1]
         judged = self._judge(proposals.flatten(0, 1), self._labels[rows].repeat_interleave(each, dim=0))
         leads, best = judged.view(-1, each).min(dim=1)
@@ -62,7 +62,7 @@ def judged_descent(
     steps: int,
     schedule: Descent,
 ) -> Tensor:
-    """Ever shorter steps with momentum. A pixel moves in proportion to its slope, so most of them hardly move."""
+    """Lower the lead by ever shorter steps with momentum. Pixels move in proportion to slope, so most hardly move."""
     lowest, points, velocity = _Lowest(judge, start, labels), start.clone(), torch.zeros_like(start)
     for step in range(steps):
         if not len(rows := lowest.rows):

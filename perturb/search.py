@@ -20,7 +20,7 @@ class Found:
 
 
 class BestPoints:
-    """The loss is the lead over `targets`, or cross-entropy without them.
+    """A record of each image's best point. The loss is the lead over `targets`, or cross-entropy without them.
 
     An image is finished once the model is wrong on it by `gap`, which leaves room for an engine's rounding.
     """
@@ -46,7 +46,7 @@ class BestPoints:
         self._streak = torch.zeros_like(self._rows)
 
     def visit(self, points: Tensor, *, last: bool = False) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient at one point for each image still under attack."""
+        """Record one point for each image still under attack, and return the loss and its gradient there."""
         examples = self._threat.snap(points, self.images)
         if last:
             with torch.no_grad():

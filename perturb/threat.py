@@ -27,19 +27,19 @@ class Threat:
         return self.eps
 
     def admit(self, proposals: Tensor, images: Tensor) -> Tensor:
-        """Examples that this threat allows, whatever was proposed. A NaN pixel stays as it was."""
+        """Turn any `proposals` into examples that this threat allows. A NaN pixel keeps its value in `images`."""
         finite = torch.where(proposals.isnan(), images, proposals).clamp(0, 1)
         return self.snap(self.project(finite, images), images)
 
     def project(self, points: Tensor, images: Tensor) -> Tensor:
-        """Back into the ball, but not yet onto the grid, where small steps would never add up."""
+        """Move `points` back into the ball, but not yet onto the grid, where small steps would never add up."""
         if self.norm == "linf":
             return (points - images).clamp_(-self.radius, self.radius).add_(images).clamp_(0, 1)
         change = points - images
         return (images + change * (self.radius / _length(change)).clamp(max=1)).clamp_(0, 1)
 
     def snap(self, points: Tensor, images: Tensor) -> Tensor:
-        """From inside the ball onto the grid, if there is one, without leaving the ball."""
+        """Move `points` from inside the ball onto the grid, if there is one, without leaving the ball."""
         if not self.uint8:
             return points
         if self.norm == "linf":
@@ -56,7 +56,7 @@ class Threat:
         return on_grid(images + (change.sign() * levels / _LEVELS).float().view(images.shape))
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The steepest step of length one."""
+        """Return the steepest step of length one."""
         gradient = gradient.nan_to_num(0, 1, -1)
         if self.norm == "linf":
             return gradient.sign_()

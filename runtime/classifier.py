@@ -1,4 +1,4 @@
-"""`load(bundle).predict(images)`."""
+"""The Python interface for prediction: `load(bundle).predict(images)`."""
 
 import os
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Classifier:
         self._seeded = None if seed is None else np.random.default_rng(seed)
 
     def logits(self, images: Images) -> Logits:
-        """One row for each image. Takes what `predict` takes."""
+        """Return one row of logits for each image. `images` is anything that `predict` takes."""
         path = self._draw_path()
         rows = [self.engine.run(batch, path) for batch in batches(images, self.input, self.engine.max_batch)]
         logits = np.concatenate(rows) if rows else np.empty((0, len(self.classes)), np.float32)
@@ -49,7 +49,7 @@ class Classifier:
         return self.interpret(self.logits(images))
 
     def run(self, batch: Batch) -> Logits:
-        """For input that is already in the graph's form. Checks nothing."""
+        """Return the logits for a batch that is already in the graph's form. Nothing is checked."""
         return self.engine.run(batch, self._draw_path())
 
     def interpret(self, logits: Logits) -> list[Prediction]:

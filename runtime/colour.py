@@ -15,7 +15,7 @@ _WHITE_IS_ZERO = 0
 
 
 def as_shown(image: Image.Image, name: str = "the image") -> Image.Image:
-    """Never changes `image`. A photo is large, so it is copied only where it must be."""
+    """Return `image` as a viewer shows it, never changing it. A photo is large, so it is copied only where needed."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image, name)

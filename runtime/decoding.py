@@ -43,7 +43,7 @@ class Decoded:
 
 @contextmanager
 def decoded(file: Path | BinaryIO, name: str | None = None, *, least_side: int | None = None) -> Iterator[Decoded]:
-    """With `least_side`, a much larger JPEG is reduced as far as leaves both of its sides that long."""
+    """Decode an image file. With `least_side`, reduce a much larger JPEG as far as leaves both sides that long."""
     name = name or str(file)
     with ExitStack() as held:
         with reading(name, "an image that can be read"):

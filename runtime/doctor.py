@@ -19,7 +19,7 @@ class Diagnosis:
 
 
 def doctor() -> list[Diagnosis]:
-    """Runs a tiny graph on each backend, the preferred one first."""
+    """Run a tiny graph on each backend, the preferred one first, and return a diagnosis of each."""
     return [_diagnose(backend) for backend in BACKENDS.values()]
 
 

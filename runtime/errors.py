@@ -62,7 +62,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_choices(kind: str, given: Iterable[str], known: Any) -> None:
-    """`known` is a Literal, or a collection of names."""
+    """Refuse any name in `given` that is not in `known`, which is a Literal or a collection of names."""
     if unknown := set(given) - set(known := get_args(known) or known):
         raise InputError(f"there is no {kind} {min(unknown)!r}; choose from: {', '.join(known)}")
 
@@ -76,7 +76,7 @@ def check_downloaded(path: Path, content: bytes) -> None:
 
 
 def describe(error: Exception) -> str:
-    """The cause of an error, in one line."""
+    """Return the cause of an error, in one line."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")

@@ -44,7 +44,7 @@ _LIGHT_FILE = 8_000
 
 
 def is_stray(path: Path) -> bool:
-    """Whether this is something that a desktop or an archiver left behind."""
+    """Return whether `path` is something that a desktop or an archiver left behind."""
     return path.name.startswith(".") or path.name in DESKTOP_LITTER
 
 
@@ -53,7 +53,7 @@ def is_image_file(path: Path) -> bool:
 
 
 def read_fitted(file: Path | BinaryIO, shape: InputShape, name: str | None = None) -> Pixels:
-    """A file as a model of that input shape sees it. Returns HWC."""
+    """Read an image file as a model of that input shape sees it. The result is HWC."""
     reduces = shape.reduces_jpegs and shape.interpolation != "nearest"  # That one picks pixels, and averages none.
     least_side = _OVERSAMPLING * max(shape.resize or 0, shape.height, shape.width) if reduces else None
     with decoded(file, name, least_side=least_side) as photo:
@@ -68,7 +68,7 @@ def read_all(files: Sequence[Path], shape: InputShape) -> Pixels:
 
 
 def stored_shape(file: Path) -> tuple[int, int, int]:
-    """Its height, width and channels, as a viewer shows it."""
+    """Return the height, width and channels of an image file, as a viewer shows the image."""
     with decoded(file, least_side=1) as photo:
         return photo.size[1], photo.size[0], len(photo.image.getbands())
 
@@ -126,7 +126,7 @@ def to_batch(pixels: Pixels) -> Batch:
 
 
 def as_pixels(images: NDArray[Any]) -> Pixels:
-    """A checked NHWC array on the 8-bit grid."""
+    """Check an NHWC array, and return its pixels on the 8-bit grid."""
     check_array(images)
     return images if images.dtype == np.uint8 else np.rint(images * 255).astype(np.uint8)
 
@@ -153,7 +153,7 @@ def check_array(images: NDArray[Any]) -> None:
 
 
 def batches(images: Images, shape: InputShape, size: int) -> Iterator[Batch]:
-    """Any accepted form of images as model input, decoded `size` at a time."""
+    """Yield any accepted form of images as model input, decoded `size` at a time."""
     if isinstance(images, (Image.Image, str, os.PathLike)):
         images = [images]
     if isinstance(images, Sequence):

@@ -22,7 +22,7 @@ class Listing:
 
 
 def list_images(folder: Path) -> Listing:
-    """In and below a folder, in a stable order."""
+    """List the image files in and below a folder, in a stable order."""
     listing = Listing([], [])
     for file in _files(folder):
         if is_image_file(file):

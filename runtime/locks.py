@@ -10,17 +10,17 @@ LOCK_SUFFIX = ".edgeproof-lock"
 
 
 class BusyError(Exception):
-    """Someone else holds the lock."""
+    """The error for a lock that someone else holds."""
 
 
 def give_up() -> None:
-    """The `waiting` of a caller that would rather not wait."""
+    """Raise `BusyError`. This is the `waiting` of a caller that would rather not wait."""
     raise BusyError
 
 
 @contextmanager
 def locked(file: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """`file` exists only while the lock is held, or until the next holder if this one is killed."""
+    """Hold a lock on `file`, which exists only while held, or until the next holder if this one is killed."""
     lock = FileLock(file)
     try:
         lock.acquire(blocking=False)

@@ -39,7 +39,7 @@ class Paths(Record):
         return draw_path(self.probabilities, self.steps, rng)
 
     def on_grid(self, steps: int | None) -> "Paths":
-        """For a coarser grid. Each of its steps takes the choice that a mask makes at the time when it starts."""
+        """Return the paths on a coarser grid, where each step takes a mask's choice at the time when it starts."""
         if steps is None:
             return self
         masks = tuple(tuple(mask[step * self.steps // steps] for step in range(steps)) for mask in self.masks)

@@ -13,7 +13,7 @@ TOLERANCE: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.05, "bf16": 0.1, "
 
 
 def probe_images(shape: InputShape) -> Batch:
-    """Part of the bundle format. Integer arithmetic only, so that every NumPy gives the same pixels."""
+    """Return the probe images, part of the bundle format. Integer arithmetic gives every NumPy the same pixels."""
     y, x, channel = np.indices(shape.hwc, dtype=np.int64)
     across, down = 255 * x // shape.width, 255 * y // shape.height
     patterns = [
@@ -26,7 +26,7 @@ def probe_images(shape: InputShape) -> Batch:
 
 
 def logit_error(found: ArrayLike, expected: ArrayLike) -> float:
-    """The largest difference as a share of the largest expected logit; infinite if they cannot be compared."""
+    """Return the largest difference as a share of the largest expected logit, or infinity if they do not compare."""
     found, expected = np.asarray(found), np.asarray(expected)
     if found.shape != expected.shape or not np.isfinite(found).all():
         return float("inf")

@@ -16,16 +16,16 @@ Remark = Callable[[str], None]
 
 
 def silent(task: str, done: int, total: int, detail: str = "") -> None:
-    """The default listener."""
+    """Ignore a report of progress. This is the default listener."""
 
 
 def unheard(line: str) -> None:
-    """The default `Remark`."""
+    """Ignore a line. This is the default `Remark`."""
 
 
 @contextmanager
 def resumable(remark: Remark) -> Iterator[None]:
-    """Around work that keeps its results on disk as it goes."""
+    """Tell the user how to resume if interrupted. Use this around work that keeps its results on disk as it goes."""
     try:
         yield
     except KeyboardInterrupt:

@@ -28,7 +28,7 @@ def pool(workers: int) -> ThreadPoolExecutor:
 
 
 def in_threads(work: Callable[[T], R], items: Sequence[T], *, light: bool = False) -> Iterator[R]:
-    """`map`, for work that a library does outside the interpreter's lock. `light` work is faster on one thread."""
+    """Map `work` in threads, for library calls outside the interpreter's lock. `light` work is faster on one thread."""
     threads = image_threads()
     return map(work, items) if light or min(threads, len(items)) < 2 else pool(threads).map(work, items)
 

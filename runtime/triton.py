@@ -31,7 +31,7 @@ def write_triton(
     variant: str | None = None,
     force: bool = False,
 ) -> TritonResult:
-    """Adds `out/name`, and leaves the repository's other models alone.
+    """Add a variant to a Triton repository as `out/name`, and leave the repository's other models alone.
 
     No audit was made on Triton's engines, so the default variant is the one that needs none.
     """

@@ -8,7 +8,7 @@ __all__ = ["first_few", "fraction", "percent", "points", "printable", "size"]
 
 
 def printable(text: object) -> str:
-    """A file or class name stays text: it cannot break a line or steer a terminal."""
+    """Escape unprintable characters, so that a file or class name cannot break a line or steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 

@@ -39,7 +39,7 @@ class Arithmetic(Record):
 def fastest(
     model: nn.Module, images: Tensor, *, steps: int, precision: str | None, channels_last: bool | None
 ) -> Arithmetic:
-    """Measured once and remembered, since a choice that varied would stop a seed from repeating a run."""
+    """Return the fastest arithmetic. It is measured once and remembered, so that a seed still repeats a run."""
     precisions = [precision] if precision else ["fp32", "bf16"][: 1 + has_bfloat16(images.device)]
     layouts = [True, False] if channels_last is None else [channels_last]
     choices = [Arithmetic.model_validate({"precision": p, "channels_last": c}) for p, c in product(precisions, layouts)]

@@ -28,7 +28,7 @@ def suits_a_mirror(classes: Sequence[str]) -> bool:
 
 
 def add_noise(images: Tensor, generator: torch.Generator) -> Tensor:
-    """APODE's: half of the images get Gaussian noise, at one of three strengths."""
+    """Apply APODE's augmentation: half of the images get Gaussian noise, at one of three strengths."""
     sigmas = torch.tensor(_GREY_SIGMAS if images.shape[1] == 1 else _COLOUR_SIGMAS, device=images.device) / 255
     choice, coin = torch.rand(2, len(images), 1, 1, 1, generator=generator, device=images.device)
     return gaussian_noise(images, sigmas[(choice * len(sigmas)).long()] * (coin < 0.5), generator=generator)
@@ -37,7 +37,7 @@ def add_noise(images: Tensor, generator: torch.Generator) -> Tensor:
 def crop_flip_rotate(
     images: Tensor, generator: torch.Generator, *, shift: float = 1 / 8, degrees: float = 15, mirrors: bool = True
 ) -> Tensor:
-    """DCC-ECNN's: a shift by a share of each side, a mirror, and a turn, in one resampling."""
+    """Apply DCC-ECNN's augmentation: a shift by a share of each side, a mirror, and a turn, in one resampling."""
     count, _, height, width = images.shape
     turn, mirror, across, down = 2 * torch.rand(4, count, generator=generator, device=images.device) - 1
     angle, flip = turn * math.radians(degrees), torch.where((mirror < 0) & mirrors, -1.0, 1.0)

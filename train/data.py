@@ -29,7 +29,7 @@ _LEAST_VALIDATION = 50
 
 
 def as_input(pixels: Tensor) -> Tensor:
-    """NHWC uint8 as NCHW in [0, 1]: the tensor that the runtime makes of the same pixels."""
+    """Convert NHWC uint8 to NCHW in [0, 1]: the tensor that the runtime makes of the same pixels."""
     return pixels.permute(0, 3, 1, 2).contiguous() / 255
 
 
@@ -43,7 +43,7 @@ class DeviceImages:
     def decode(
         cls, split: Split, shape: InputShape, device: torch.device, near: Path, progress: Progress
     ) -> "DeviceImages":
-        """Files are decoded once, into a nameless file on the disk of `near`, so that they need not fit in memory."""
+        """Decode a split's files once, into a nameless file on the disk of `near`, so they need not fit in memory."""
         if split.items.shape[1:] == shape.hwc or not len(split):
             return cls(split.items, torch.tensor(split.labels), device)
         count = max(1, _DECODE_BYTES // int(np.prod(shape.hwc)))
@@ -83,7 +83,7 @@ class TrainingData:
     notes: tuple[str, ...]
 
     def fingerprints(self) -> Fingerprints:
-        """Of the images that had a say in the weights."""
+        """Return the fingerprints of the images that had a say in the weights."""
         seen = Fingerprints()
         for part in (self.train, self.validation):
             seen.add(part.pixels)

@@ -24,7 +24,7 @@ class Score(Record):
 
 @torch.no_grad()
 def evaluate(model: Model, data: DeviceImages, eps: float | None = None) -> Score:
-    """Raises `FloatingPointError` if the model's answers are not finite."""
+    """Score the model on `data`. Raise `FloatingPointError` if the model's answers are not finite."""
     right = withstood = loss = 0.0
     generator = torch.Generator().manual_seed(0)
     for images, labels in data.batches():

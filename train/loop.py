@@ -45,7 +45,7 @@ class Loop:
         self.total = recipe.epochs * self.batches
 
     def run(self, position: Position) -> Iterator[None]:
-        """Advances `position`, and yields after each step, where a snapshot would resume exactly."""
+        """Train the model, advancing `position`, and yield after each step, where a snapshot would resume exactly."""
         objective = self._group.synchronised(Objective(self._model, self._recipe, self._classes))
         begun = time.perf_counter() - position.seconds
         for epoch in range(position.step // self.batches, self._recipe.epochs):

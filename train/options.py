@@ -25,7 +25,7 @@ _LARGEST_FILE = 2**20
 
 @with_config(ConfigDict(extra="forbid"))
 class TrainOptions(TypedDict, total=False):
-    """Each is an argument of `train` and a key of its TOML file. What is left out follows the preset."""
+    """The arguments of `train`, which are also the keys of its TOML file. What is left out follows the preset."""
 
     data: str | os.PathLike[str]
     out: str | os.PathLike[str]
@@ -53,7 +53,7 @@ class TrainOptions(TypedDict, total=False):
 
 
 def gather(model: str | None, file: Path | None, given: TrainOptions) -> tuple[str, TrainOptions]:
-    """The model's name and the checked options. An argument wins over the file."""
+    """Return the model's name and the checked options. An argument wins over the file."""
     saved = _read(file) if file else {}
     name = saved.pop("model", None)
     earlier, later = _checked(saved, file), _checked(given, None)

@@ -27,11 +27,11 @@ class ProcessGroup:
 
     @property
     def leads(self) -> bool:
-        """The leader alone writes files."""
+        """Whether this process is the leader, which alone writes files."""
         return self.rank == 0
 
     def share(self, rows: Tensor) -> Tensor:
-        """This process's part of a batch. Every process must take a step, even on a batch too small to divide."""
+        """Return this process's part of a batch. Every process must take a step, even on a batch too small to split."""
         return rows[self.rank % len(rows) :: self.size]
 
     def synchronised(self, module: nn.Module) -> nn.Module:
@@ -46,7 +46,7 @@ class ProcessGroup:
         return value.item() / self.size
 
     def gathered(self, work: Callable[[], T]) -> list[T]:
-        """Each does its own work, and all get every result, or else the first error."""
+        """Run `work` in each process, and give all of them every result, or else the first error."""
         if self.size == 1:
             return [work()]
         try:
@@ -60,24 +60,24 @@ class ProcessGroup:
         return results
 
     def each(self, work: Callable[[], T]) -> T:
-        """Each does its own work and keeps the result, but all stop at an error of any."""
+        """Run `work` in each process and return that process's result, but stop all of them at an error in any."""
         own: list[T] = []
         self.gathered(lambda: own.append(work()))
         return own[0]
 
     def from_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader does the work, and all get its result or its error."""
+        """Run `work` in the leader only, and give every process the leader's result or error."""
         return cast(T, self.gathered(work if self.leads else lambda: None)[0])
 
     def leader_first(self, work: Callable[[], T]) -> T:
-        """Each does the work, but the others find whatever the leader has cached."""
+        """Run `work` in the leader and then in the other processes, which find whatever the leader has cached."""
         own: list[T] = []
         self.from_leader(lambda: own.append(work()))
         return self.each(lambda: own[0] if own else work())
 
 
 def under_torchrun() -> bool:
-    """Some builds of PyTorch, such as Jetson's, have no distributed package to ask."""
+    """Return whether torchrun started this process. Some PyTorch builds, like Jetson's, lack `distributed` to ask."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 

@@ -30,7 +30,7 @@ class Recipe(Record):
     """TRADES's weight on agreement between an image and its example."""
 
     def rate_at(self, done: float) -> float:
-        """The learning rate once that share of the training is done."""
+        """Return the learning rate once the share `done` of the training is over."""
         if self.schedule == "steps":
             return self.learning_rate * 0.2 ** sum(done >= share for share in (0.3, 0.6, 0.9))
         if self.schedule == "cosine":

@@ -1,4 +1,4 @@
-"""From a data set to a checkpoint."""
+"""A training run, from a data set to a checkpoint."""
 
 import hashlib
 import math

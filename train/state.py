@@ -24,7 +24,7 @@ class Epoch(Record):
 
 
 class Position(BaseModel):
-    """No generator's state is here: each step seeds its own from the run's seed and its number."""
+    """A run's progress. It holds no generator's state: each step seeds its own from the run's seed and its number."""
 
     arithmetic: Arithmetic
     step: int = 0
@@ -51,7 +51,7 @@ def save_snapshot(file: Path, snapshot: Snapshot, groups: Groups) -> None:
 
 
 def load_snapshot(file: Path, run: dict[str, Any], *, force: bool) -> tuple[Position, Groups] | None:
-    """None if there is nothing to resume. Another run's work is given up only by `force`."""
+    """Return the saved position and tensors, or None if nothing resumes. Only `force` gives up another run's work."""
     if not file.exists():
         return None
     try:

@@ -40,7 +40,7 @@ def why_not_exportable(config: ModelConfig) -> str | None:
 
 class CheckpointSource(Source):
     def __init__(self, file: Path, targets: Sequence[Target], paths: PathChoice, path_seed: int) -> None:
-        """A graph that is made for no one target takes the form that suits `targets`."""
+        """Load the checkpoint. A graph that is made for no one target takes the form that suits `targets`."""
         checkpoint = load_checkpoint(file)
         info, self._model, self.fingerprints = checkpoint.info, checkpoint.model, checkpoint.fingerprints
         self.name, self.shape, self.classes, self.training = info.model.name, info.input, info.classes, info.training
@@ -73,7 +73,7 @@ class CheckpointSource(Source):
 
     @torch.no_grad()
     def error(self, plan: VariantPlan, engine: Engine, images: Batch) -> float:
-        """The largest difference in any logit."""
+        """Return the largest difference in any logit between the engine and the checkpoint's model."""
         model, inputs = copy.copy(self._model), torch.from_numpy(images)
         if plan.steps and isinstance(model, Apode):
             model.config = model.config.model_copy(update={"steps": plan.steps})

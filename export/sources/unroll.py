@@ -35,7 +35,7 @@ Pick = Callable[[Sequence[np.ndarray]], Operand]
 
 @torch.no_grad()
 def unroll(model: Apode, graph: NewClassifier, steps: int, route: Route) -> Value:
-    """Append the model, on a grid of `steps`. One that draws no paths ignores `route`."""
+    """Append the model to `graph`, on a grid of `steps`. A model that draws no paths ignores `route`."""
     z0, size = _stem(model, graph)
     functions = cast(list[Dynamics], list(model.functions))
     first = _FoldedLayer([function.first for function in functions], size, gain=1)
@@ -55,7 +55,7 @@ def unroll(model: Apode, graph: NewClassifier, steps: int, route: Route) -> Valu
         return result
 
     def along(mask: Sequence[int]) -> Value:
-        """A finished graph has no node twice, so masks that start alike share their first steps."""
+        """Append the mask's steps. A finished graph has no node twice, so masks that start alike share that start."""
         return reduce(lambda z, step: euler(z, step, itemgetter(mask[step])), range(steps), z0)
 
     if not model.config.draws_paths:

@@ -35,7 +35,7 @@ class Target:
         return self.backend.name
 
     def usual_precisions(self) -> list[Precision]:
-        """bf16 only where it runs, since many processors of the same kind lack it."""
+        """Return the target's precisions, with bf16 only where it runs: many processors of the same kind lack it."""
         return [each for each in self.precisions if self.backend.deploys(self.name, each)]
 
 
@@ -54,6 +54,6 @@ TARGETS = {target.name: target for target in (CPU, OPENVINO, TENSORRT)}
 
 
 def find_targets(names: Sequence[str]) -> list[Target]:
-    """All of them, if none is named."""
+    """Return the named targets, or all targets if none is named."""
     check_choices("target", names, TARGETS)
     return [target for name, target in TARGETS.items() if name in names or not names]

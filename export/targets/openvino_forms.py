@@ -7,7 +7,7 @@ from ...graph import clip_hard_sigmoids, group_norms_as_pools, resizes_as_produc
 
 
 def for_openvino(model: ir.Model) -> ir.Model:
-    """Attention leaves an INT8 graph much to do in float, so there the float layers' weights ask for bf16."""
+    """Respell a graph for OpenVINO. Attention leaves INT8 much to do in float, so then float weights ask for bf16."""
     model = resizes_as_products(clip_hard_sigmoids(model))
     if attention_scores(with_shapes(model).graph):
         return to_bf16(model)

@@ -12,7 +12,7 @@ _TOO_NEW = {"GroupNormalization": 21, "Attention": 23, "RMSNormalization": 23, "
 
 
 def lint_for_tensorrt(model: ir.Model) -> list[str]:
-    """Each problem, with the node that has it."""
+    """List each problem that TensorRT would have with the graph, and the node that has the problem."""
     problems = []
     for node in model.graph:
         found = list(_operator_problems(node, model.opset_imports[""]))

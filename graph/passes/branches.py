@@ -8,7 +8,7 @@ from ..walk import constant, downstream, upstream
 
 
 def as_branches(model: ir.Model) -> ir.Model:
-    """Each Where of a graph that takes a path. Until the file is written they stay flat, for the other passes' sake."""
+    """Turn each Where into an If in a graph that takes a path. Done only on writing, as other passes need it flat."""
     if len(model.graph.inputs) < 2 or not any(node.op_type == "Where" for node in model.graph):
         return model
 

@@ -8,7 +8,7 @@ from ..walk import made_by
 
 
 def join_hard_swish(model: ir.Model) -> ir.Model:
-    """As one operator, which OpenVINO fuses into the layer before it. It does not recognise the two."""
+    """Join each hard-swish into one operator. OpenVINO fuses that into the layer before, but overlooks the pair."""
 
     def rule(new: Builder, node: ir.Node) -> ir.Value | None:
         for x, other in (node.inputs, node.inputs[::-1]) if node.op_type == "Mul" else ():
@@ -24,7 +24,7 @@ def join_hard_swish(model: ir.Model) -> ir.Model:
 
 
 def clip_hard_sigmoids(model: ir.Model) -> ir.Model:
-    """As arithmetic and a Clip, which OpenVINO fuses too. Its own hard sigmoid is a slow pass of its own."""
+    """Respell hard sigmoids as arithmetic and a Clip, which OpenVINO fuses. Its own is a slow, separate pass."""
 
     def rule(new: Builder, node: ir.Node) -> ir.Value | None:
         if node.op_type != "HardSigmoid":

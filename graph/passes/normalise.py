@@ -21,9 +21,10 @@ for _library in ("onnx_ir", "onnxscript"):
 
 
 def normalise(model: ir.Model, interface: Interface) -> ir.Model:
-    """One output, a recent opset, standard operators, and nothing left to compute from weights and the image's size.
+    """Return a copy of the graph in the form that the twin and the other passes expect.
 
-    The batch size is hidden, so that a shape which the graph computes from it stays right for any batch.
+    The copy has one output, a recent opset, standard operators, and nothing left to compute from weights and the
+    image's size. The batch size is hidden, so that a shape which the graph computes from it stays right for any batch.
     """
     model = model.clone()
     (images,), graph = model.graph.inputs, model.graph

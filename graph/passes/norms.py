@@ -11,10 +11,10 @@ _WIDEST_POOLED = 256
 
 
 def fold_batch_norms(model: ir.Model, *, as_conv: bool = False) -> ir.Model:
-    """BatchNorm as a scale and a shift, so that no variance is left to overflow in FP16.
+    """Respell each BatchNorm as a scale and a shift, so that no variance is left to overflow in FP16.
 
-    `as_conv` spells them as a depthwise 1x1 convolution, which has an INT8 kernel on the CPU. It leaves those that end
-    a GroupNorm, whose values are float already.
+    `as_conv` spells the two as a depthwise 1x1 convolution, which has an INT8 kernel on the CPU. It leaves any
+    BatchNorm that ends a GroupNorm, whose values are float already.
     """
 
     def rule(new: Builder, node: ir.Node) -> ir.Value | None:
@@ -34,9 +34,9 @@ def fold_batch_norms(model: ir.Model, *, as_conv: bool = False) -> ir.Model:
 
 
 def group_norms_as_pools(model: ir.Model) -> ir.Model:
-    """From each channel's mean and mean square, which an engine finds without leaving its channels-last layout.
+    """Respell each GroupNorm with pools that give each channel's mean and mean square.
 
-    The variance is then a difference, which takes FP32.
+    An engine finds both without leaving its channels-last layout. The variance is then a difference, which takes FP32.
     """
 
     def rule(new: Builder, node: ir.Node) -> ir.Value | None:

@@ -10,7 +10,7 @@ from ..walk import attributes, constant, made_by
 
 
 def pool_first(model: ir.Model) -> ir.Model:
-    """A 1x1 convolution commutes with the average pool after it, and then has a quarter of the pixels to cover."""
+    """Swap a 1x1 Conv with the average pool after it: they commute, and the Conv then has a quarter of the pixels."""
 
     def rule(new: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         if node.op_type != "AveragePool" or not (conv := made_by(node.inputs[0], "Conv")):
@@ -25,7 +25,7 @@ def pool_first(model: ir.Model) -> ir.Model:
 
 
 def pools_as_convs(model: ir.Model) -> ir.Model:
-    """An average pool before a convolution as a depthwise one, whose INT8 kernel is many times faster on the CPU."""
+    """Respell an average pool before a convolution as a depthwise Conv, many times faster in INT8 on the CPU."""
 
     def rule(new: Builder, node: ir.Node) -> ir.Value | None:
         x, readers, given = node.outputs[0], node.outputs[0].consumers(), attributes(node)

@@ -14,7 +14,7 @@ _LONGEST_PERIOD = 32
 
 
 def resizes_as_products(model: ir.Model) -> ir.Model:
-    """For those that read the graph's input. From 224 to 144 pixels, for example, every 14 give 9 in the same way."""
+    """Respell each Resize of the input as matrix products. From 224 to 144 pixels, say, every 14 give 9 alike."""
     _, channels, *sides = (size if isinstance(size, int) else 0 for size in list(model.graph.inputs[0].shape or ()))
 
     def rule(new: Builder, node: ir.Node) -> Sequence[ir.Value] | None:

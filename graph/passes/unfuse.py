@@ -16,7 +16,7 @@ f32 = np.float32
 
 
 def unfuse(new: Builder, node: ir.Node) -> ir.Value | Sequence[ir.Value] | None:
-    """A form that a spelling does not cover is left as it is, to be named by whatever cannot follow it."""
+    """Spell a fused node in standard operators. A form with no spelling stays, for whatever fails on it to name."""
     if (spelling := SPELLINGS.get(operator(node))) is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""`timm:NAME`."""
+"""The loader for models given as `timm:NAME`."""
 
 import math
 from difflib import get_close_matches

@@ -1,4 +1,4 @@
-"""`hf:NAME`."""
+"""The loader for models of transformers, given as `hf:NAME`."""
 
 import json
 from collections.abc import Iterator

@@ -19,7 +19,7 @@ _DETECTION_OPERATORS = ("torchvision::nms", "torchvision::qnms")
 
 
 def import_library(name: str) -> Any:
-    """Each has an extra of its own name."""
+    """Import the library that reads a published model. Each library has an extra of its own name."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         if find_spec(name) and find_spec("torchvision"):
@@ -44,7 +44,7 @@ def _import_torchvision() -> None:
 
 
 def local_folder(name: str) -> Path | None:
-    """A folder that exists wins over a name on the hub."""
+    """Return the folder called `name`, or None for a name on the hub. A folder that exists wins over the hub."""
     if not name:
         raise InputError("a model's name or folder must follow the colon")
     if (path := Path(name).expanduser()).is_dir():
@@ -57,7 +57,7 @@ def local_folder(name: str) -> Path | None:
 
 
 def model_folder(name: str, others: Sequence[str] = ()) -> tuple[Path, str]:
-    """A folder with the configuration, the weights and those other files, and what to call the model."""
+    """Return a folder with the configuration, the weights and the files in `others`, and what to call the model."""
     folder = fetched(name, CONFIG_FILE).parent
     *_, weights = (fetched(name, file, commit=folder.name) for file in (*others, WEIGHTS_FILE))
     check_size(weights, weights.stat().st_size)
@@ -67,7 +67,7 @@ def model_folder(name: str, others: Sequence[str] = ()) -> tuple[Path, str]:
 
 
 def fetched(name: str, file: str, commit: str | None = None) -> Path:
-    """Files are asked for one by one, so that neither code nor a pickle arrives."""
+    """Return the path of one of a model's files. Files are fetched singly, so that no code or pickle arrives."""
     why = " (other files of weights may be pickles, and are not opened)" * (file == WEIGHTS_FILE)
     if folder := local_folder(name):
         if not (folder / file).is_file():

@@ -34,7 +34,10 @@ class Published:
     activation: Activation | None = None
 
     def described(self, given: Preprocessing) -> tuple[InputShape, Preprocessing]:
-        """It is read off what the pipeline does to test images, as each family of models spells it in its own way."""
+        """Read the shape and preprocessing off the pipeline's effect on test images.
+
+        Each family of models spells them in its own way.
+        """
         if self.channels not in (1, 3):
             raise InputError(f"{self.name} takes images of {self.channels} channels: only grey and RGB ones can be fed")
         with reading(self.name, "a model whose preprocessing can be run"):

@@ -12,7 +12,7 @@ _OWN_SETTING: dict[str, Any] = {"fp32_precision": "ieee"} if hasattr(torch.backe
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device has instructions for it. Emulating them is slower than FP32."""
+    """Return whether the device has instructions for bfloat16. Emulating them is slower than FP32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
@@ -21,7 +21,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
-    """No TF32, and only cuDNN's deterministic kernels. It is also a decorator, and restores the caller's settings.
+    """Turn off TF32 and use only cuDNN's deterministic kernels, then restore the caller's settings. Also a decorator.
 
     TF32 would put a twin further from its engine than the check between them allows. A twin's forward pass sees to this
     itself, but torch reads the settings again in the backward pass, so whoever takes gradients must enter it too.

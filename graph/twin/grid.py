@@ -17,7 +17,7 @@ def on_a_grid(node: Node) -> bool:
 
 
 def unrounded(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> Tensor:
-    """The node's value without its rounding. What it clips stays clipped."""
+    """Return the node's value without its rounding. What the node clips stays clipped."""
     error, step = _rounding_error(node, inputs, results)
     return results[0] if error is None else results[0] + step * error
 
@@ -25,7 +25,7 @@ def unrounded(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Ten
 def rippled(
     depth: float, sharpness: float, node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]
 ) -> Tensor:
-    """The same value, with a gradient that is steeper where it is about to round the other way, and flatter between.
+    """Return the node's value, with a gradient that is steeper near a change of rounding, and flatter between.
 
     At a depth of 1 this is the slope of rounding under dither, which is the narrower the greater `sharpness` is.
     """

@@ -1,4 +1,4 @@
-"""Run an ONNX graph in torch, node by node."""
+"""A runner that executes an ONNX graph in torch, node by node."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -30,7 +30,7 @@ _signature = cache(inspect.signature)
 
 
 class UnsupportedError(InputError):
-    """The twin cannot follow this graph."""
+    """The error for a graph that the twin cannot follow."""
 
 
 class Program:
@@ -72,7 +72,7 @@ class Program:
         self.has_grid = any(on_a_grid(node) and node.outputs[0] not in after for node in rounding)
 
     def run(self, inputs: Mapping[str, Tensor], wanted: ir.Value, adjust: Adjust | None = None) -> Tensor:
-        """`wanted` is `output` or `scores`."""
+        """Run the graph on `inputs`, and return the value of `wanted`, which is `output` or `scores`."""
         values = self._given(inputs)
         for node in self._plans[wanted]:
             self._apply(node, values, adjust)
@@ -82,7 +82,7 @@ class Program:
         return values[wanted]
 
     def tail(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The scores for these inputs, and what the rest of the graph would make of other scores of that shape."""
+        """Return the scores for `inputs`, and a function that runs the rest of the graph on scores of that shape."""
         values = self._all(self._plans[self.output], self._given(inputs))
         rest = upstream(self._plans[self.output], self.output, known={self.scores})
         return values[self.scores], lambda scores: self._all(rest, values | {self.scores: scores})[self.output]

@@ -25,7 +25,7 @@ _RISING = {
 
 
 def scores_behind(output: Value, constants: Mapping[Value, Tensor]) -> Value:
-    """The earliest value that ranks the classes as `output` does: before any final softmax, rounding or clipping."""
+    """Find the earliest value that ranks the classes as `output` does, before a final softmax, rounding or clip."""
     while (node := output.producer()) and (first := node.inputs[0]) and first not in constants:
         others = [constants.get(value) for value in node.inputs[1:] if value]
         scalars = [float(value) for value in others if value is not None and value.numel() == 1]
@@ -37,7 +37,10 @@ def scores_behind(output: Value, constants: Mapping[Value, Tensor]) -> Value:
 
 
 def find_saturation(scores: Tensor, finish: Callable[[Tensor], Tensor], classes: int) -> Saturation:
-    """Leaving out the tail hides these ties from an attack, and argmax settles a tie for the earlier class."""
+    """Return the scores below and above which `finish`, the graph's tail, gives every class the same output.
+
+    Leaving out the tail hides these ties from an attack, and argmax settles a tie for the earlier class.
+    """
 
     def bound(sign: int) -> float | None:
         def tied(level: float) -> bool:
@@ -58,7 +61,7 @@ def find_saturation(scores: Tensor, finish: Callable[[Tensor], Tensor], classes:
 
 
 def leaking(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> Tensor:
-    """The same value, with a little of the input's gradient where the operator has none (BPDA, Athalye et al. 2018)."""
+    """Return the node's value, leaking a little input gradient where it has none (BPDA, Athalye et al. 2018)."""
     x, value = inputs[0] if inputs else None, results[0]
     if x is None or not x.is_floating_point():
         return value

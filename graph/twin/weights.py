@@ -22,8 +22,9 @@ _LARGEST_BIAS = 2**30
 
 
 class Weights(nn.Module):
-    """Each parameter starts at zero, and is a change as a share of its tensor's size, so one learning rate suits all.
+    """The trainable changes to a graph's constants.
 
+    Each parameter starts at zero, and is a change as a share of its tensor's size, so one learning rate suits all.
     Integer weights stay whole and within the range that they had. An int32 bias keeps the scale that its kernel needs.
     """
 

@@ -19,7 +19,7 @@ def defocus(image: Image, rng: Generator, radius: float, sigma: float) -> Image:
 
 
 def glass(image: Image, rng: Generator, sigma: float, passes: int) -> Image:
-    """Each pixel copies one above it or to its left. The published generator means to swap them, but only copies."""
+    """Copy to each pixel one above it or to its left. The published generator means to swap them, but only copies."""
     sigmas, shift = (sigma * scale(image), sigma * scale(image), 0), round(scale(image))
     image = as_uint8(ndimage.gaussian_filter(image, sigmas, mode="nearest")) / 255
     places = np.indices(image.shape[:2])

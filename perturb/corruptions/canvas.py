@@ -18,23 +18,23 @@ def scale(image: Image) -> float:
 
 
 def coarse_shape(image: Image) -> tuple[int, int]:
-    """The size at which to make a texture for this image."""
+    """Return the size at which to make a texture for this image."""
     return math.ceil(image.shape[0] / scale(image)), math.ceil(image.shape[1] / scale(image))
 
 
 def enlarge(texture: Image, image: Image) -> Image:
-    """A two-dimensional texture, stretched over the image."""
+    """Stretch a two-dimensional texture over the image."""
     factors = np.divide(image.shape[:2], texture.shape)
     return np.asarray(ndimage.zoom(texture, factors, order=1, mode="nearest", grid_mode=True))[..., None]
 
 
 def as_uint8(image: Image) -> NDArray[np.uint8]:
-    """Truncated, as in the published files. The nudge keeps a pixel that was not changed at its level."""
+    """Truncate the image to uint8, as in the published files. The nudge keeps an unchanged pixel at its level."""
     return (image.clip(0, 1) * 255 + 1e-6).astype(np.uint8)
 
 
 def filtered(image: Image, kernel: Image, *, mirror: bool) -> Image:
-    """The kernel's centre must not be zero. Its empty border is left out, which for a ray is most of it."""
+    """Filter the image by a kernel whose centre is not zero. The kernel's empty border, most of a ray's, is skipped."""
     half_side, (rows, columns) = len(kernel) // 2, kernel.nonzero()
     padding = [(half_side - places.min(), places.max() - half_side) for places in (rows, columns)]
     padded = np.pad(image, [*padding, (0, 0)], "reflect" if mirror else "edge")
@@ -43,7 +43,7 @@ def filtered(image: Image, kernel: Image, *, mirror: bool) -> Image:
 
 
 def streaked(image: Image, radius: float, sigma: float, degrees: float) -> Image:
-    """ImageMagick's motion blur: half of a Gaussian, along one ray."""
+    """Apply ImageMagick's motion blur: half of a Gaussian, along one ray."""
     half_side = 2 * math.ceil(radius)
     along, kernel = np.arange(half_side + 1), np.zeros((2 * half_side + 1,) * 2)
     rows, columns = (np.rint(along * f(math.radians(degrees))).astype(int) for f in (math.sin, math.cos))
@@ -52,7 +52,7 @@ def streaked(image: Image, radius: float, sigma: float, degrees: float) -> Image
 
 
 def zoomed(image: Image, factor: float) -> Image:
-    """Magnified about its centre, at the same size."""
+    """Magnify the image about its centre, and keep its size."""
     for axis in (0, 1):
         last = image.shape[axis] - 1
         source = (np.arange(last + 1) - last / 2) / factor + last / 2

@@ -54,7 +54,7 @@ CORRUPTIONS = tuple(_BY_NAME)
 
 
 def corrupt(image: NDArray[np.uint8], name: str, severity: int, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """One uint8 image, laid out HWC with one or three channels, at a severity from 1 to 5."""
+    """Corrupt one uint8 image, laid out HWC with one or three channels, at a severity from 1 to 5."""
     if not 1 <= severity <= SEVERITIES:
         raise ValueError(f"the severity must be from 1 to {SEVERITIES}, not {severity}")
     function, levels = _BY_NAME[name]

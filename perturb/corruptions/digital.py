@@ -28,7 +28,7 @@ def contrast(image: Image, rng: Generator, factor: float) -> Image:
 
 
 def elastic(image: Image, rng: Generator, alpha: float, sigma: float, jitter: float) -> Image:
-    """A random affine map, then a smooth random displacement of each pixel."""
+    """Warp the image by a random affine map, and then by a smooth random displacement of each pixel."""
     size = np.array(image.shape[:2])
     anchors = size // 2 + max(1, size.min() // 3) * np.array([[1, 1], [1, -1], [-1, -1]])
     moved = anchors + rng.uniform(-1, 1, (3, 2)) * jitter * min(size.min() / 32, scale(image))

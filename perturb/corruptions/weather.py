@@ -29,7 +29,7 @@ def snow(
 
 
 def frost(image: Image, rng: Generator, image_weight: float, frost_weight: float) -> Image:
-    """Needles of ice on an uneven glaze. The published frost is photographs, whose licence is unclear."""
+    """Add needles of ice on an uneven glaze. The published frost is photographs, whose licence is unclear."""
     shape = coarse_shape(image)
     glaze = ndimage.gaussian_filter(rng.normal(size=shape), 4, mode="wrap")
     seeds = (rng.random((3, *shape, 1)) < 0.05).astype(np.float64)
@@ -46,7 +46,7 @@ def fog(image: Image, rng: Generator, strength: float, decay: float) -> Image:
 
 
 def brightness(image: Image, rng: Generator, amount: float) -> Image:
-    """Raises HSV's value, which is the largest channel, and keeps hue and saturation."""
+    """Raise HSV's value, which is the largest channel, and keep hue and saturation."""
     value = image.max(axis=2, keepdims=True)
     return np.minimum(value + amount, 1) * np.divide(image, value, out=np.ones_like(image), where=value > 0)
 

@@ -51,7 +51,7 @@ class CudaEngine(CpuEngine):
 
     @classmethod
     def deploys(cls, target: str | None, precision: Precision) -> bool:
-        """It has no fast INT8 convolution, and would compute a bf16 variant in FP32."""
+        """Accept only FP32 and FP16: the provider has no fast INT8 convolution, and would compute bf16 in FP32."""
         return precision in ("fp32", "fp16")
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:

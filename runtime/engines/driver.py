@@ -40,7 +40,7 @@ class Gpu:
         return f"{self.name} (sm_{self.capability[0]}{self.capability[1]})"
 
     def check_runs(self, library: str, cuda: int) -> None:
-        """A library that is built for too new a CUDA loads, and fails only at its first kernel."""
+        """Refuse a library built for too new a CUDA, which would load and fail only at its first kernel."""
         if cuda >= 13 and self.capability < (7, 5):
             raise RequirementError(f"{library} is built for CUDA {cuda}, which does not support {self}: {USE_CUDA_12}")
         if cuda > self.driver[0]:  # Any driver of the same major version will do.
@@ -59,7 +59,7 @@ def bindings() -> Any:
 
 
 def call(function: str, *arguments: object) -> Any:
-    """Every binding returns a status, and then any result."""
+    """Call a driver function, check its status and return any result. Every binding returns the two in that order."""
     status, *results = getattr(bindings(), function)(*arguments)
     if status != bindings().CUresult.CUDA_SUCCESS:
         raise CudaError(f"{function} gave {status.name}")
@@ -68,7 +68,7 @@ def call(function: str, *arguments: object) -> Any:
 
 @cache
 def first_gpu() -> Gpu:
-    """Ask this before touching TensorRT, whose runtime crashes the process if there is no driver."""
+    """Return the first GPU. Call this before touching TensorRT, whose runtime crashes the process with no driver."""
     attributes = bindings().CUdevice_attribute
     try:
         call("cuInit", 0)
@@ -87,12 +87,12 @@ def first_gpu() -> Gpu:
 
 @cache
 def installed_for(package: str) -> dict[int, str]:
-    """The version of one of NVIDIA's pip packages, for each major version of CUDA. `{}` in its name stands for that."""
+    """Return the version of an NVIDIA pip package for each major CUDA version, which `{}` in `package` stands for."""
     return {cuda: found.version for cuda in range(12, 16) for found in distributions(name=package.format(cuda))}
 
 
 def release(version: str) -> tuple[int, ...]:
-    """Its major and minor numbers."""
+    """Return the major and minor numbers of `version`."""
     return tuple(map(int, version.split(".")[:2]))
 
 
@@ -106,7 +106,7 @@ class Stream:
         self._owned = [("cuStreamDestroy", self.handle)]
 
     def enter(self) -> None:
-        """A context is current for one thread only, and a server calls from another."""
+        """Make the GPU's context current. That holds for one thread only, and a server calls from another."""
         call("cuCtxSetCurrent", self._gpu.context)
 
     def device_memory(self, size: int) -> int:
@@ -131,7 +131,7 @@ class Stream:
         call("cuStreamSynchronize", self.handle)
 
     def record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """A function that does in one launch what `enqueue` does. Raises `CudaError` if that cannot be captured."""
+        """Return a function that does the work of `enqueue` in one launch. Raise `CudaError` if capture fails."""
         call("cuStreamBeginCapture", self.handle, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             enqueue()

@@ -20,7 +20,7 @@ _LARGEST_PIECE = 16
 
 
 class OpenVinoEngine(Backend):
-    """It is fastest when compiled for one batch size, so it runs single images and pieces of one larger size."""
+    """An OpenVINO engine. It is fastest compiled for one batch size, so runs single images and one larger size."""
 
     name = "openvino"
     triton_backend = "openvino"
@@ -96,7 +96,7 @@ class _Request:
         self.logits = request.get_tensor("logits").data
 
     def run(self, images: Batch, path: EulerPath | None) -> Logits:
-        """Valid until the next call. Rows beyond `images` keep what they held, which no other row depends on."""
+        """Return logits that last until the next call. Rows beyond `images` keep old values, and affect no other."""
         self._inputs["images"][: len(images)] = images
         if path is not None:
             self._inputs["path"][:] = path
@@ -105,7 +105,7 @@ class _Request:
 
 @cache
 def import_openvino() -> Any:
-    """Without its model converter, which reports to Intel that it was imported."""
+    """Import OpenVINO without its model converter, which reports to Intel that it was imported."""
     blocked = sys.modules.setdefault(_CONVERTER, None) is None  # pyright: ignore[reportArgumentType]
     try:
         return importlib.import_module("openvino")

@@ -16,7 +16,7 @@ def largest_batch(height: int, width: int) -> int:
 
 @cache
 def processor_name() -> str:
-    """With a digest of its instruction sets: virtual machines share names like "Xeon"."""
+    """Return the processor's name with a digest of its instruction sets: virtual machines share names like "Xeon"."""
     cpuinfo = Path("/proc/cpuinfo")
     if not cpuinfo.exists():
         return f"{platform.machine()} {platform.processor()}".strip()

@@ -17,11 +17,11 @@ Answer = tuple[Logits, float]
 
 
 class UnavailableError(Exception):
-    """The server has no room for a request now, or its engine failed."""
+    """The error for a request that the server has no room for now, or on which its engine failed."""
 
 
 class Batcher:
-    """Everything but the engine's call happens on the event loop, so nothing here needs a lock."""
+    """A queue that batches requests. All but the engine's call runs on the event loop, so nothing needs a lock."""
 
     def __init__(self, run: Callable[[Batch], Logits], metrics: Metrics, *, max_batch: int, max_queue: int) -> None:
         self._run, self._metrics, self._max_batch, self.max_queue = run, metrics, max_batch, max_queue

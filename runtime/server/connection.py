@@ -1,4 +1,4 @@
-"""Connections that say nothing are closed, or they would use up the server's limit."""
+"""A timeout for connections that say nothing, which would otherwise use up the server's limit."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ IDLE_SECONDS = 10
 
 
 class Connection(H11Protocol):
-    """Uvicorn times a connection out only after an answer, and never while it waits for the rest of the headers."""
+    """A connection that closes when idle. Uvicorn's times out only after an answer, never while it awaits headers."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

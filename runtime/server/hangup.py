@@ -1,4 +1,4 @@
-"""Work for a client ends when that client hangs up, so that others do not queue behind it."""
+"""Cancelling a client's work when that client hangs up, so that others do not queue behind the work."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """For a request whose body has been read."""
+    """Await `work`, and cancel it if the client hangs up. The request's content must have been read already."""
     task, hangup = asyncio.create_task(work), asyncio.create_task(_hangup(request))
     try:
         await asyncio.wait([task, hangup], return_when=asyncio.FIRST_COMPLETED)

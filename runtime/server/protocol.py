@@ -97,7 +97,7 @@ def parse_request(body: bytes, header_length: str | None, shape: InputShape) -> 
 def format_response(
     model: str, request: Inference, logits: Logits, facts: dict[str, Any]
 ) -> tuple[bytes, dict[str, str]]:
-    """The body and its headers."""
+    """Return the content and the headers of the response to an inference request."""
     tail = logits.astype("<f4").tobytes() if request.binary else b""
     values = {"parameters": {"binary_data_size": len(tail)}} if request.binary else {"data": logits.ravel().tolist()}
     output = {"name": "logits", "datatype": "FP32", "shape": logits.shape, **values}

@@ -27,7 +27,7 @@ from .protocol import HEADER_LENGTH, TooLargeError, format_response, parse_reque
 
 
 def facts_of(classifier: Classifier) -> dict[str, str]:
-    """What an audit by URL binds its verdict to."""
+    """Return the facts that an audit by URL binds its verdict to."""
     return {"variant": classifier.variant, "sha256": classifier.sha256, **classifier.engine.runs_on.model_dump()}
 
 

@@ -63,7 +63,7 @@ class ApodeConfig(GroupNormStem, Solving):
 
 
 class TimeLayer(nn.Module):
-    """Join a constant time channel; then convolution, GroupNorm, ReLU."""
+    """A layer that joins a constant time channel, and then applies convolution, GroupNorm and ReLU."""
 
     def __init__(self, config: ApodeConfig) -> None:
         super().__init__()
@@ -101,13 +101,13 @@ class Apode(Model):
         self.register_buffer("member_paths", self._draw(config.members, config.steps) if config.members else None)
 
     def draw_path(self) -> list[int]:
-        """For each step, the index of its function. Drawn in training and at test time alike."""
+        """Draw the index of each step's function. Paths are drawn in training and at test time alike."""
         if self.member_paths is not None:
             return self.member_paths[torch.randint(len(self.member_paths), ())].tolist()
         return self._draw(self.config.steps).tolist()
 
     def forward(self, images: Tensor, path: Sequence[int] | None = None) -> Tensor:
-        """Logits for a batch of [0, 1] images, all on one path: the given one, or a fresh draw."""
+        """Return the logits for a batch of [0, 1] images, all on one path: the given one, or a fresh draw."""
         z0, steps = self.stem(self.normalize(images)), self.config.steps
         if self.config.ensemble:
             ends = [self._advance(z0, [index] * steps) for index in range(len(self.functions))]

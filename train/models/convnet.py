@@ -21,7 +21,7 @@ class ConvNetConfig(PoolingStem):
 
 
 class Unit(nn.Module):
-    """Twice BatchNorm, ReLU and a 3x3 convolution; with a shortcut, ResNet's pre-activation block."""
+    """Two rounds of BatchNorm, ReLU and a 3x3 convolution; with a shortcut, ResNet's pre-activation block."""
 
     def __init__(self, inputs: int, outputs: int, config: ConvNetConfig) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class ConvNet(Model):
         return self._each(images).mean(dim=0)
 
     def training_pass(self, images: Tensor, targets: Tensor, done: float) -> tuple[Tensor, Tensor]:
-        """Each member has a loss of its own, so it learns as it would alone."""
+        """Return the mean logits and the summed loss. Each member has its own loss, so it learns as it would alone."""
         each = self._each(images)
         return each.mean(dim=0), torch.stack([functional.cross_entropy(logits, targets) for logits in each]).sum()
 

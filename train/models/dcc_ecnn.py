@@ -22,7 +22,7 @@ class DccEcnnConfig(PoolingStem):
     """Whether BatchNorm and ReLU come before the last pooling, as they do in DenseNet but not in the paper."""
 
     def sources(self, paths: Sequence[T]) -> list[tuple[T, ...]]:
-        """What each path's next block reads. The cross-connections are 1+2, 2+3 and 3+1."""
+        """Return what each path's next block reads. The cross-connections are 1+2, 2+3 and 3+1."""
         if not self.cross_connected:
             return [(own,) for own in paths]
         return [(own, paths[(index + 1) % len(paths)]) for index, own in enumerate(paths)]

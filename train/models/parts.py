@@ -11,7 +11,7 @@ from ...runtime.schema import Record
 
 
 class Normalize(nn.Module):
-    """Kept inside the model, so that every graph takes plain [0, 1] images."""
+    """The input's normalisation, kept inside the model so that every graph takes plain [0, 1] images."""
 
     mean: Tensor
     std: Tensor
@@ -31,7 +31,7 @@ class Normalize(nn.Module):
 
 
 class Model(nn.Module):
-    """From NCHW images in [0, 1] to logits."""
+    """The base of every model: a module from NCHW images in [0, 1] to logits."""
 
     second_stage = 0.0
     """For a model that trains in two stages, the share of the run at which the second begins."""
@@ -41,7 +41,7 @@ class Model(nn.Module):
         self.normalize = Normalize(in_channels)
 
     def training_pass(self, images: Tensor, targets: Tensor, done: float) -> tuple[Tensor, Tensor]:
-        """The logits and the loss, once that share of the training is done. `targets` are class probabilities."""
+        """Return the logits and loss when the share `done` of training is over. `targets` are class probabilities."""
         logits = self(images)
         return logits, functional.cross_entropy(logits, targets)
 

@@ -26,7 +26,7 @@ class Solving(Architecture):
 
 
 def solve(functions: Sequence[Function], z: Tensor, start: float, end: float, how: Solving, owner: nn.Module) -> Tensor:
-    """z(end) from z(start), with one of `functions` for each equal interval. `owner` holds their parameters."""
+    """Solve for z(end) from z(start), with one of `functions` per equal interval. `owner` holds their parameters."""
     if not functions:
         return z
     z = z.to(torch.promote_types(z.dtype, torch.float32))  # Small steps would be lost on a bfloat16 state.

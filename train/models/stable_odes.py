@@ -76,7 +76,7 @@ class SonetConfig(GroupNormStem, Solving):
 
 
 class SkewDynamics(nn.Module):
-    """dy/dt = act(conv(z, K)) and dz/dt = act(-convT(y, K)), with one kernel K. The state is y and z, joined."""
+    """SONet's dynamics on y and z, joined: dy/dt = act(conv(z, K)) and dz/dt = act(-convT(y, K)), with one kernel K."""
 
     def __init__(self, config: SonetConfig) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ def ints(values: Ints | None) -> list[int]:
 
 
 def as_tensor(tensor: TensorProtocol | None) -> Tensor:
-    """Integers of fewer bits than a byte become bytes."""
+    """Convert an ONNX tensor to a torch tensor. Integers of fewer bits than a byte become bytes."""
     assert tensor is not None
     if (kind := tensor.dtype).is_string() or kind.name.startswith("COMPLEX"):
         raise NotImplementedError(f"values of type {kind.name}")
@@ -28,5 +28,5 @@ def as_tensor(tensor: TensorProtocol | None) -> Tensor:
 
 
 def straight_through(value: Tensor, x: Tensor) -> Tensor:
-    """`value`, with the gradient that `x` would have. Rounding's true one is zero, which would hide every attack."""
+    """Return `value` with the gradient of `x`. Rounding's true gradient is zero, which would hide every attack."""
     return value.detach() + (x - x.detach()) if torch.is_grad_enabled() else value

@@ -45,7 +45,7 @@ def quantize(
 
 
 def in_steps(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0) -> Tensor:
-    """What `quantize` would give if it neither rounded nor clipped."""
+    """Return what `quantize` would give if it neither rounded nor clipped."""
     return x / _along(scale, axis, x, block_size) + _along(zero, axis, x, block_size)
 
 
@@ -54,7 +54,7 @@ def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: in
 
 
 def round_trip(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """QuantizeLinear and then DequantizeLinear with one scale, in a third of the passes over memory."""
+    """Apply QuantizeLinear and then DequantizeLinear with one scale, in a third of the passes over memory."""
     limits, step = torch.iinfo(zero.dtype), float(scale)
     # A little past the grid's ends, so that a value right on one, such as a black pixel, keeps its gradient.
     low, high = limits.min - int(zero) - 0.4, limits.max - int(zero) + 0.4

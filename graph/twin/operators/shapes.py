@@ -67,7 +67,7 @@ def pad(
 def resize(
     x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None, **given: Any
 ) -> Tensor:
-    """Every mode is linear and works along one axis at a time, and so is a product with one matrix for each."""
+    """Resize `x` by a product with one matrix for each axis, as every mode is linear and works on one at a time."""
     stretches = given.pop("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not stretches or given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise NotImplementedError("a crop or a kept aspect ratio")

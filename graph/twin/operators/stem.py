@@ -12,14 +12,17 @@ _FEWEST_VALUES = 2**14
 
 
 def is_a_stem(x: Tensor, constants: Sequence[Tensor | None], strides: Sequence[int], plain: bool) -> bool:
-    """`plain` says that it has neither groups nor dilation."""
+    """Return whether `Stem` suits this convolution. `plain` says that it has neither groups nor dilation."""
     fixed = not any(each is not None and each.requires_grad for each in constants)
     pixels = x.requires_grad and x.is_cpu and x.ndim == 4 and x.shape[1] <= 3 and x.numel() >= _FEWEST_VALUES
     return plain and fixed and pixels and min(strides) > 1
 
 
 class Stem(torch.autograd.Function):
-    """A gradient of so few channels leaves most vector lanes idle, so the pixels of one stride count as channels."""
+    """A strided convolution whose gradient counts the pixels of one stride as channels.
+
+    A gradient of as few channels as an image has would leave most vector lanes idle.
+    """
 
     generate_vmap_rule = True
 

@@ -1,4 +1,4 @@
-"""From an ONNX graph to a serialized engine. TensorRT-RTX does this without a GPU."""
+"""Building a serialized engine from an ONNX graph. TensorRT-RTX does this without a GPU."""
 
 import hashlib
 import importlib
@@ -39,7 +39,7 @@ def import_tensorrt() -> Any:
 
 
 def check_supports(trt: Any, gpu: Gpu) -> None:
-    """TensorRT itself would find out only when it builds or loads an engine, after it was chosen as the backend."""
+    """Refuse a GPU that TensorRT cannot use. TensorRT would notice only at a build or load, after being chosen."""
     name = f"{trt.__name__} {trt.__version__}"
     if trt.__name__ == "tensorrt_rtx":
         if not hasattr(trt.ComputeCapability, _architecture(gpu)):
@@ -56,7 +56,7 @@ def _architecture(gpu: Gpu) -> str:
 
 @cache
 def logger(trt: Any) -> Any:
-    """TensorRT keeps the first logger for the life of the process. This one keeps its errors for our messages."""
+    """Return a logger that keeps errors for our messages. TensorRT keeps its first one for the life of the process."""
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
@@ -71,7 +71,7 @@ def logger(trt: Any) -> Any:
 
 
 def plan_for(trt: Any, gpu: Gpu, model: bytes, *, rebuild: bool = False) -> bytes:
-    """The cached engine, or a new one."""
+    """Return the cached serialized engine for the graph, or build a new one."""
     machine = {
         "tensorrt": [trt.__name__, trt.__version__],
         "platform": [platform.system(), platform.machine()],

@@ -14,7 +14,7 @@ _TOLERANCE = 0.35
 
 
 class Copies:
-    """Two images of one class are near copies if their grey thumbnails agree in every cell."""
+    """The images so far. Two of one class are near copies if their grey thumbnails agree in every cell."""
 
     def __init__(self) -> None:
         self._exact = Fingerprints()
@@ -22,7 +22,7 @@ class Copies:
         self._brightness: dict[int, list[float]] = {}
 
     def is_new(self, image: Pixels, label: int) -> bool:
-        """Takes a batch of one, and remembers it either way: a copy of a copy is a copy."""
+        """Tell whether a batch of one is new, and remember it either way: a copy of a copy is a copy."""
         if self._exact.contains(image)[0]:
             return False
         self._exact.add(image)

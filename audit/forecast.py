@@ -11,7 +11,7 @@ _MINUTE = 60
 
 class Forecast:
     def __init__(self, sizes: Sequence[int], expected: int, processes: int, remark: Remark) -> None:
-        """`expected` is roughly how many images there are to audit, and `processes` how many will have work."""
+        """Start a forecast for about `expected` images, of which `processes` will have a share."""
         self._sizes, self._expected, self._processes, self._remark = sizes, expected, processes, remark
         self._size, self._images, self._seconds, self._pace, self._lap = sizes[0], 0, 0.0, 1.0, 0.0
 
@@ -25,7 +25,7 @@ class Forecast:
         )
 
     def begin(self, done: int, size: int) -> None:
-        """The sample is about to grow to `size`."""
+        """Note that the sample is about to grow to `size`."""
         grows, self._size, self._lap = size > self._size, size, time.monotonic()
         if grows and self._left(done):
             self._remark(
@@ -33,7 +33,7 @@ class Forecast:
             )
 
     def advance(self, done: int, measured: int) -> None:
-        """`measured` of the images since the last call were not simply recalled."""
+        """Correct the pace by the images that were `measured` since the last call, and not simply recalled."""
         promised, earlier, self._lap = self._left(done), self._lap, time.monotonic()
         if not measured:
             return

@@ -17,7 +17,7 @@ from .sampling import Chunk
 
 class Journal:
     def __init__(self, out: Path, identity: str, models: int) -> None:
-        """`identity` holds everything besides the images that a chunk's results depend on."""
+        """Open the journal of `identity`, which holds all that a chunk's results depend on besides its images."""
         self._folder = out / f"unfinished-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         self._models = models
         self._files: list[Path] = []
@@ -25,7 +25,7 @@ class Journal:
         """How many images an earlier run had measured."""
 
     def recall(self, chunk: Chunk) -> Sequence[Results]:
-        """Each model's results. Nothing, if the chunk was not kept or its file is damaged."""
+        """Read each model's results, or nothing if the chunk was not kept or its file is damaged."""
         try:
             with (file := self._file(chunk)).open("rb") as stream, np.load(stream) as saved:
                 names = [[key for key in saved if key.startswith(f"{n}:")] for n in range(self._models)]
@@ -48,9 +48,9 @@ class Journal:
     def images(self) -> Iterator[NDArray[np.uint8]]:
         return self._read("images")
 
-    def examples(self) -> Iterator[NDArray[Any]]:
-        """For each chunk, an array laid out (image, model, ...)."""
-        columns = (self._read(f"{number}:adversarial/examples") for number in range(self._models))
+    def examples(self, check: str) -> Iterator[NDArray[Any]]:
+        """Read a check's examples, with an array for each chunk that is laid out (image, model, ...)."""
+        columns = (self._read(f"{number}:{check}/examples") for number in range(self._models))
         return (np.stack(parts, axis=1) for parts in zip(*columns, strict=True))
 
     def discard(self) -> None:

@@ -18,7 +18,7 @@ _PATHS = 8
 def model_labelled(
     dataset: Dataset, reference: Engine, paths: Paths | None, shape: InputShape, most: int, progress: Progress
 ) -> Dataset:
-    """Up to `most` images of each split, as a seeded sample. Data that has labels is returned as it is."""
+    """Label a seeded sample of up to `most` images of each split. Data that has labels is returned as it is."""
     if dataset.labelling != "none":
         return dataset
     # No one path gives the labels, or the variant that follows it would seem better than the reference.

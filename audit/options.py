@@ -6,11 +6,12 @@ from typing import Literal, get_args
 
 from ..perturb import Threat
 from ..runtime.errors import InputError, check_choices
-from ..runtime.verdict import Check, Effort, Norm, PixelGrid, Terms
+from ..runtime.terms import CHECKS, CheckName, Effort, Norm, PixelGrid, Terms
+from .attacks.efforts import PLANS, SCREEN, AttackPlan
 
 NamedAttack = Literal["paper", "arc"]
 
-ALL_CHECKS: tuple[Check, ...] = get_args(Check)
+ALL_CHECKS = tuple(CHECKS)
 
 _LARGEST_L2 = 1000
 
@@ -22,7 +23,12 @@ class Options:
     attacks: tuple[NamedAttack, ...] = ()
     samples: int | None = None
     seed: int = 0
-    allow_missing_classes: bool = False
+    screening: bool = False
+    """Whether the checks are shortened, to predict an audit."""
+
+    @property
+    def plan(self) -> AttackPlan:
+        return SCREEN if self.screening else PLANS[self.terms.effort]
 
     @property
     def attacked(self) -> bool:
@@ -47,19 +53,18 @@ class Options:
 
 
 def check_options(
-    *,
     eps: float | None = None,
     norm: Norm = "linf",
     pixels: PixelGrid = "float",
     effort: Effort = "standard",
     attacks: Sequence[NamedAttack] = (),
-    checks: Sequence[Check] = ALL_CHECKS,
+    checks: Sequence[CheckName] = ALL_CHECKS,
     max_drop: float = 2.0,
     samples: int | None = None,
     seed: int = 0,
     allow_missing_classes: bool = False,
 ) -> Options:
-    """`max_drop` is in points."""
+    """Check an audit's options, and gather them. `max_drop` is in points."""
     check_choices("norm", [norm], Norm)
     check_choices("pixel grid", [pixels], PixelGrid)
     check_choices("effort", [effort], Effort)
@@ -69,8 +74,8 @@ def check_options(
         raise InputError(f"eps is a share of the pixel range, from 0 to below 1, and is {eps:g}{hint}")
     if eps is not None and not 0 <= eps <= _LARGEST_L2:
         raise InputError(f"an L2 eps is a length with pixels in [0, 1], from 0 to {_LARGEST_L2}, and is {eps:g}")
-    if not checks or not set(checks) <= set(ALL_CHECKS):
-        raise InputError(f"the checks must be some of {','.join(ALL_CHECKS)}, not {','.join(checks)!r}")
+    if not checks or not set(checks) <= set(CHECKS):
+        raise InputError(f"the checks must be some of {','.join(CHECKS)}, not {','.join(checks)!r}")
     if attacks and "adversarial" not in checks:
         raise InputError(f"the {attacks[0]} attack needs the adversarial check")
     if "arc" in attacks and norm != "linf":
@@ -86,8 +91,9 @@ def check_options(
         norm=norm,
         pixels=pixels,
         effort=effort,
-        checks=tuple(check for check in ALL_CHECKS if check in checks),
-        max_drop=max_drop / 100,
+        checks=tuple(check for check in CHECKS if check in checks),
+        max_drop=round(max_drop / 100, 12),
+        allow_missing_classes=allow_missing_classes,
     )
     named = tuple(name for name in get_args(NamedAttack) if name in attacks)
-    return Options(terms, named, samples, seed, allow_missing_classes)
+    return Options(terms, named, samples, seed)

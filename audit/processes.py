@@ -13,7 +13,7 @@ ALONE = ProcessGroup(torch.device("cpu"))
 
 @contextmanager
 def torchrun_processes() -> Iterator[ProcessGroup]:
-    """Enter it before anything uses CUDA. It hides all GPUs but one, which the twin and the engine then both take."""
+    """Join the processes, and hide all GPUs but this one's. Enter it before anything uses CUDA."""
     if under_torchrun() and (count := torch.cuda.device_count()) > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(os.environ["LOCAL_RANK"]) % count]

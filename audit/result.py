@@ -3,11 +3,12 @@
 from datetime import date
 from typing import Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from ..runtime.engines import EngineIdentity
 from ..runtime.schema import Record
-from ..runtime.verdict import Check, Drop, Terms, Verdict
+from ..runtime.terms import CheckName, DataSummary, Terms
+from ..runtime.verdict import Drop, Verdict
 
 
 class CorruptionErrors(Record):
@@ -26,12 +27,12 @@ class ClassAccuracy(Record):
     name: str
     images: int
     clean: float
-    robust: float | None
+    robust: float | None = None
 
 
 class WorstClass(Record):
     name: str
-    check: Check
+    check: CheckName
     images: int
     reference: float
     candidate: float
@@ -53,20 +54,22 @@ class Measurement(Record):
     engine: EngineIdentity
     latency_ms: float
     """The median time of a call with one image."""
+    scores: dict[CheckName, float]
+    """The mean of each check that ran."""
     clean: float
-    corrupted: float | None
-    robust: float | None
+    corrupted: float | None = None
+    robust: float | None = None
     """Against each image's worst example from any attack on any model. A stronger attack may find less."""
-    after: dict[str, float]
+    after: dict[str, float] = Field(default_factory=dict)
     """The accuracy left after each attack, in the order in which they ran."""
-    alone: dict[str, float]
+    alone: dict[str, float] = Field(default_factory=dict)
     """The accuracy under FGSM, and under each attack that was asked for by name, by itself."""
     curve: tuple[tuple[float, float], ...]
     """Pairs of an eps and the accuracy there, from a short attack on a few images. Measured for the report only."""
     by_class: tuple[ClassAccuracy, ...]
     within_reach: int = 0
     """The images that `robust` counts as lost since the attack on its rounding was still closing in on them."""
-    corruption_errors: CorruptionErrors | None
+    corruption_errors: CorruptionErrors | None = None
     doubts: tuple[str, ...]
     """Why its figures may be too good."""
 
@@ -75,11 +78,16 @@ class Judged(Measurement):
     """A candidate, with its verdict."""
 
     verdict: Verdict
-    drops: dict[Check, Drop]
+    drops: dict[CheckName, Drop]
     reasons: tuple[str, ...]
     """Why the verdict is not a pass."""
+    collapses: dict[CheckName, float]
+    unchanged: bool
+    """Whether it is the reference itself: the same bytes, fed in the same way, on the same engine."""
+    fp32_latency_ms: float | None
+    """That of a bundle's `fp32` on the same engine, audited or not."""
     worst_class: WorstClass | None
-    worst_corruption: WorstCorruption | None
+    worst_corruption: WorstCorruption | None = None
 
 
 class NotAudited(Record):
@@ -104,14 +112,15 @@ class AuditResult(Record):
     """The error rate of each bound: 5%, shared between the planned sample sizes."""
     seed: int
     data: str
+    data_summary: DataSummary | None = None
     corruptions: Literal["re-created", "CIFAR-10-C"] | None
     engine: EngineIdentity
-    """The one that judged the candidates."""
+    """The one that judged the last candidate."""
     twin_device: str | None
     reference: Measurement
     candidates: tuple[Judged, ...]
     fp32_latency_ms: float | None = None
-    """That of a bundle's `fp32` on the same engine, audited or not."""
+    """The last candidate's."""
     not_audited: tuple[NotAudited, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
@@ -124,7 +133,17 @@ class AuditResult(Record):
 
     @property
     def slower_than_fp32(self) -> list[Judged]:
-        return [row for row in self.candidates if row.latency_ms > (self.fp32_latency_ms or row.latency_ms)]
+        return [row for row in self.candidates if row.latency_ms > (row.fp32_latency_ms or row.latency_ms)]
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether it only compared the reference with itself."""
+        return bool(self.candidates) and all(row.unchanged for row in self.candidates)
+
+    @property
+    def engines(self) -> list[EngineIdentity]:
+        """Those that judged the candidates, or else the reference."""
+        return list(dict.fromkeys(row.engine for row in self.candidates or self.models))
 
     @property
     def models(self) -> tuple[Measurement, ...]:
@@ -132,6 +151,6 @@ class AuditResult(Record):
 
     @property
     def attacks(self) -> list[str]:
-        """Those that ran on any model, in order."""
+        """The attacks that ran on any model, in order."""
         fullest = sorted((model.after for model in self.models), key=len, reverse=True)
         return list(dict.fromkeys(attack for after in fullest for attack in after))

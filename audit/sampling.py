@@ -24,13 +24,18 @@ _DECODE_AT_ONCE = 16
 
 
 def planned_sizes(available: int, samples: int | None) -> list[int]:
-    """The sample sizes at which a verdict may be drawn. They are fixed in advance and share the error rate."""
+    """Fix in advance the sample sizes at which a verdict may be drawn, which share the error rate."""
     return sorted({min(size, available) for size in (PLANNED_SIZES if samples is None else [samples])})
 
 
 def chunk_size(shape: InputShape) -> int:
-    """Larger than a twin's batch, so that the few images that need long attacks can share one."""
+    """Size a chunk above a twin's batch, so that the few images that need long attacks can share one."""
     return min(250, 4 * twin_batch(shape))
+
+
+def trial_size(shape: InputShape) -> int:
+    """Size the sample that a model is first tried on."""
+    return max(32, min(512, 128 * 224 * 224 // (shape.height * shape.width)))
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,18 @@ class Chunk:
     """Their positions in the audited split."""
     pixels: Pixels
     labels: Tensor
+    """Each image's class, or the reference's decision for each of its labels."""
     shape: InputShape
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    def __getitem__(self, rows: slice) -> "Chunk":
+        return Chunk(self.indices[rows], self.pixels[rows], self.labels[rows], self.shape)
+
     @property
     def images(self) -> Tensor:
-        """Made anew each time, since they take four times the memory."""
+        """The images as a graph takes them. They are made anew each time, since they take four times the memory."""
         return torch.from_numpy(to_batch(self.pixels))
 
     @cached_property
@@ -72,11 +81,11 @@ class Sampler:
 
     @property
     def share_new(self) -> float:
-        """Of the images that it has drawn so far."""
+        """The share of the images drawn so far that were neither seen nor copies."""
         return self.taken / self._drawn if self.taken else 1
 
     def expected(self, share_new: float) -> int:
-        """How many images it will have given in the end, if that share of the rest is new."""
+        """Estimate how many images it will have given in the end, if that share of the rest is new."""
         return self.taken + round(share_new * (len(self._given[0]) - self._drawn))
 
     @property
@@ -84,14 +93,14 @@ class Sampler:
         return self.taken + self.seen + self.copies.total()
 
     def again(self, seed: int | None = None) -> "Sampler":
-        """From the start, in the same order unless `seed` gives another."""
+        """Start again, in the same order unless `seed` gives another."""
         return Sampler(*self._given, self._seed if seed is None else seed)
 
     def first(self, count: int) -> Chunk:
         return next(self.again().chunks(count))
 
     def take(self, count: int) -> Chunk | None:
-        """Up to `count` more images, or None once there are no more."""
+        """Take up to `count` more images, or None once there are no more."""
         rows = list(islice(self._stream, count))
         if not rows:
             return None

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from ..runtime import InputError
 from ..runtime.words import printable
 from . import show
-from .options import Backend, BundlePath, Json, Name, Threads, Variant, Variants, words
+from .options import Backend, BundlePath, Json, Name, Threads, Variant, Variants, arguments
 from .terminal import progress_display, remark, say
 
 
@@ -44,6 +44,7 @@ def predict(
 
 
 def serve(
+    context: typer.Context,
     bundle: BundlePath,
     name: Name = None,
     host: Annotated[str, Option(help="Any but loopback needs an API key, or --no-auth.")] = "127.0.0.1",
@@ -60,24 +61,11 @@ def serve(
     """Serve a bundle over HTTP: the Open Inference Protocol, and image files at /predict."""
     from ..runtime.server import serve
 
-    serve(
-        bundle,
-        name=name,
-        host=host,
-        port=port,
-        variant=variant,
-        backend=backend,
-        threads=threads,
-        max_batch=max_batch,
-        max_queue=max_queue,
-        max_request_mb=max_request_mb,
-        api_key=api_key,
-        no_auth=no_auth,
-        remark=remark,
-    )
+    serve(**arguments(context), remark=remark)
 
 
 def verify(
+    context: typer.Context,
     bundle: BundlePath,
     evidence: Annotated[Path, Option(help="The evidence.npz of an audit of this bundle.")],
     variant: Variants = None,
@@ -88,12 +76,13 @@ def verify(
     from ..runtime.verify import verify
 
     with progress_display() as progress:
-        result = verify(bundle, evidence=evidence, variants=words(variant), backend=backend, progress=progress)
+        result = verify(**arguments(context), progress=progress)
     (show.as_json if json else show.verified)(result)
     raise typer.Exit(int(result.verdict == "fail"))
 
 
 def bench(
+    context: typer.Context,
     bundle: BundlePath,
     variant: Variants = None,
     batch: Annotated[list[int] | None, Option(help="Repeatable. By default 1, 8 and 32.")] = None,
@@ -103,18 +92,10 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure each variant's latency and throughput on this machine."""
-    from ..runtime.bench import BATCHES, bench
+    from ..runtime.bench import bench
 
     with progress_display() as progress:
-        result = bench(
-            bundle,
-            variants=words(variant),
-            batches=batch or BATCHES,
-            seconds=seconds,
-            backend=backend,
-            threads=threads,
-            progress=progress,
-        )
+        result = bench(**arguments(context), progress=progress)
     (show.as_json if json else show.timings)(result)
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from ..runtime.words import fraction, printable
+from ..runtime import InputError
+from ..runtime.words import printable
 from . import show
 from .options import (
     ANY_DATA_HELP,
@@ -27,13 +28,11 @@ from .options import (
     PathSeed,
     Seed,
     Variants,
-    path_choice,
+    arguments,
     with_preprocessing,
-    words,
 )
 from .terminal import progress_display, remark, say
 
-_ALL_CHECKS = "clean,adversarial,corruption"
 _VERDICT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -97,16 +96,18 @@ def train(
     If interrupted, run it again to resume."""
     from ..train import train
 
-    options = {name: value for name, value in context.params.items() if name not in ("solver", "adjoint", "json")}
     architecture = {name: value for name, value in {"solver": solver, "adjoint": adjoint}.items() if value}
     with progress_display() as progress:
-        result = train(**options, architecture=architecture, progress=progress, remark=remark)
+        result = train(
+            **arguments(context, "solver", "adjoint"), architecture=architecture, progress=progress, remark=remark
+        )
     if result.rank == 0:
         (show.as_json if json else show.training)(result)
 
 
 @with_preprocessing
 def export(
+    context: typer.Context,
     model: Exportable,
     out: NewBundle,
     data: Annotated[str | None, Option(metavar="NAME|PATH", help=f"To calibrate INT8 on. {ANY_DATA_HELP}")] = None,
@@ -123,19 +124,7 @@ def export(
     from ..export import export
 
     with progress_display() as progress:
-        result = export(
-            model,
-            out=out,
-            data=data,
-            targets=words(target),
-            precisions=words(precision),
-            paths=path_choice(paths),
-            path_seed=path_seed,
-            steps=steps,
-            force=force,
-            progress=progress,
-            **preprocessing,
-        )
+        result = export(**arguments(context), progress=progress)
     (show.as_json if json else show.exported)(result)
 
 
@@ -152,7 +141,7 @@ def audit(
     samples: Annotated[int | None, Option(help="By default 500, then 2,000, then 10,000, until decided.")] = None,
     effort: Effort = "standard",
     attack: Annotated[list[str] | None, Option(metavar="paper|arc", help="Add an attack. Repeatable.")] = None,
-    checks: Checks = _ALL_CHECKS,
+    checks: Checks = None,
     cifar10_c: Annotated[Path | None, Option(help="The folder of CIFAR-10-C's .npy files, if you have it.")] = None,
     max_drop: MaxDrop = 2.0,
     allow_missing_classes: AllowMissingClasses = False,
@@ -163,6 +152,8 @@ def audit(
         Path | None, Option(help="The folder for the report and evidence. By default, a new one in edgeproof-audits.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace files in --out that no audit wrote.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Keep nothing in the bundle.")] = False,
+    set_terms: Annotated[bool, Option("--set-terms", help="Make this audit's terms the bundle's.")] = False,
     json: Json = False,
     **preprocessing: Any,
 ) -> None:
@@ -174,31 +165,7 @@ def audit(
     out = out or unused_folder(model, repr(sorted((context.params | {"json": None}).items())))
     with torchrun_processes() as processes:
         with progress_display() as progress:
-            result = audit(
-                model,
-                data=data,
-                reference=reference,
-                variants=words(variant),
-                eps=None if eps is None else fraction("eps", eps),
-                norm=norm,
-                pixels=pixels,
-                samples=samples,
-                effort=effort,
-                attacks=words(attack),
-                checks=words([checks]),
-                cifar10_c=cifar10_c,
-                max_drop=max_drop,
-                allow_missing_classes=allow_missing_classes,
-                backend=backend,
-                url=url,
-                seed=seed,
-                out=out,
-                force=force,
-                processes=processes,
-                progress=progress,
-                remark=remark,
-                **preprocessing,
-            )
+            result = audit(**arguments(context, "out"), out=out, processes=processes, progress=progress, remark=remark)
         if processes.leads:
             remark(f"Wrote {out / REPORT_FILE}, with the JSON, a summary and the evidence beside it")
         # The others wait for it, since torchrun stops every process once one has exited with a FAIL.
@@ -208,6 +175,7 @@ def audit(
 
 @with_preprocessing
 def ship(
+    context: typer.Context,
     model: Exportable,
     data: Data,
     out: NewBundle,
@@ -224,7 +192,7 @@ def ship(
     allow_missing_classes: AllowMissingClasses = False,
     samples: Annotated[int, Option(help="The test images that the winner is audited on.")] = 2000,
     effort: Effort = "standard",
-    checks: Checks = _ALL_CHECKS,
+    checks: Checks = None,
     paths: Paths = "fixed",
     path_seed: PathSeed = 0,
     report: Annotated[
@@ -236,29 +204,11 @@ def ship(
 ) -> None:
     """Find the fastest variant that keeps the model's robustness, audit it, and write its bundle."""
     from ..export import ship
+    from ..train import under_torchrun
 
+    if under_torchrun():
+        raise InputError("ship times engines, so it runs in one process: start it without torchrun")
     with progress_display() as progress:
-        result = ship(
-            model,
-            data=data,
-            out=out,
-            target=target,
-            minutes=minutes,
-            max_latency=max_latency,
-            eps=None if eps is None else fraction("eps", eps),
-            norm=norm,
-            max_drop=max_drop,
-            allow_missing_classes=allow_missing_classes,
-            samples=samples,
-            effort=effort,
-            checks=words([checks]),
-            paths=path_choice(paths),
-            path_seed=path_seed,
-            report=report,
-            force=force,
-            progress=progress,
-            remark=remark,
-            **preprocessing,
-        )
+        result = ship(**arguments(context), progress=progress, remark=remark)
     (show.as_json if json else show.shipped)(result)
     raise typer.Exit(_VERDICT_CODES[result.verdict] or _VERDICT_CODES["inconclusive"] * result.too_slow)

@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ..runtime.words import fraction
 
@@ -30,14 +30,14 @@ Paths = Annotated[
 ]
 PathSeed = Annotated[int, Option(help="Picks the paths that APODE's variants unroll.")]
 Eps = Annotated[
-    str | None, Option(metavar="8/255", help="By default, adversarial training's, or one that halves the accuracy.")
+    str | None, Option(metavar="8/255", help="By default, the bundle's or training's, or one that halves accuracy.")
 ]
 Norm = Annotated[Literal["linf", "l2"], Option(help="How the budget is measured.")]
 Effort = Annotated[
     Literal["quick", "standard", "full"],
     Option(help="quick: FGSM and PGD. standard: APGD, transfer and Square. full: AutoAttack too."),
 ]
-Checks = Annotated[str, Option(metavar="LIST", help="What a PASS covers.")]
+Checks = Annotated[str | None, Option(metavar="LIST", help="What a PASS covers: clean,adversarial,corruption.")]
 AllowMissingClasses = Annotated[
     bool, Option("--allow-missing-classes", help="Let it pass though the data lacks some of the model's classes.")
 ]
@@ -54,15 +54,28 @@ Threads = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="By de
 Name = Annotated[str | None, Option(help="The model's name. By default, the bundle folder's.")]
 
 
-def words(values: list[str] | None) -> list[Any]:
-    """A repeated option, each use of which may hold several values with commas between them."""
-    return [word for value in values or () for word in value.replace(",", " ").split()]
+def arguments(context: Context, *left_out: str) -> dict[str, Any]:
+    """Turn a command's options into the arguments of its function. A repeatable option gets a plural name."""
+    found: dict[str, Any] = {}
+    for name, value in context.params.items():
+        if isinstance(value, (tuple, list)) and value:
+            found[f"{name}{'es' if name == 'batch' else 's'}"] = [word for each in value for word in _words(each)]
+        elif name not in ("json", *left_out) and value not in (None, (), []):
+            found[name] = _PARSERS[name](value) if name in _PARSERS else value
+    return found
 
 
-def path_choice(text: str) -> Any:
-    return int(text) if text.isdecimal() and len(text) < 10 else text
+def _words(text: str | int) -> list[Any]:
+    return text.replace(",", " ").split() if isinstance(text, str) else [text]
 
 
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "eps": partial(fraction, "eps"),
+    "mean": lambda text: [fraction("mean", word) for word in _words(text)],
+    "std": lambda text: [fraction("std", word) for word in _words(text)],
+    "checks": _words,
+    "paths": lambda text: int(text) if text.isdecimal() and len(text) < 10 else text,
+}
 _PREPROCESSING = {
     "mean": (str, Option(metavar="M[,M,M]", help="A third-party model is fed (x - mean) / std, for x in [0, 1].")),
     "std": (str, Option(metavar="S[,S,S]", help="See --mean. 1/255 feeds it pixels from 0 to 255.")),
@@ -77,17 +90,11 @@ _PREPROCESSING = {
 
 
 def with_preprocessing(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the options that describe a third-party model, in place of its `**preprocessing`."""
-
-    @wraps(command)
-    def parsed(**given: Any) -> None:
-        texts = {name: given[name] for name in ("mean", "std") if given[name] is not None}
-        command(**given | {name: [fraction(name, word) for word in words([text])] for name, text in texts.items()})
-
+    """Give a command the options that describe a third-party model, in place of its `**preprocessing`."""
     *own, _ = inspect.signature(command).parameters.values()
     added = (
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
         for name, (kind, option) in _PREPROCESSING.items()
     )
-    parsed.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    return parsed
+    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    return command

@@ -1,7 +1,7 @@
 """Each command's result, for a person to read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pydantic_core import to_jsonable_python
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # These are slow to import.
     from ..runtime import Prediction
     from ..runtime.bench import BenchResult
     from ..runtime.doctor import Diagnosis
-    from ..runtime.verdict import Check, Verdict
+    from ..runtime.verdict import Verdict
     from ..runtime.verify import VerifyResult
     from ..train import TrainResult
 
@@ -79,18 +79,24 @@ def _conclusion(audit: "AuditResult | None", title: str, verdict: "Verdict") -> 
     if audit:
         say(*(f"Warning: {printable(warning)}." for warning in audit.warnings))
         say(printable(f"The verdict covers {audit.covers}."))
-    say(Text.assemble(f"{title}: ", _verdict(verdict)))
+    plain = audit and audit.unchanged and verdict == "pass"
+    say(Text.assemble(f"{title}: ", "PASS, only in that nothing was changed" if plain else _verdict(verdict)))
 
 
 def _findings(result: "AuditResult") -> None:
+    from ..audit import nothing_changed
+
+    say(*[printable(nothing_changed(result))] if result.unchanged else ())
     say(f"{result.samples:,} images of {printable(result.data)}, {result.terms.in_words}")
     if result.terms.model_labelled:
         say(_MODEL_LABELLED)
-    say(printable(f"Judged by the {result.engine}"), "")
-    table = _table("model", "clean", "corrupted", "robust", "latency", "size", "verdict")
+    say(printable(f"Judged by the {' and the '.join(map(str, result.engines))}"), "")
+    table = _table("model", *_columns(result.reference.scores), "latency", "size", "verdict")
     table.add_row(*_measurement(result.reference))
-    for candidate in result.candidates:
-        table.add_row(*_measurement(candidate), _verdict(candidate.verdict))
+    for row in result.candidates:
+        table.add_row(
+            *_measurement(row), "unchanged" if row.unchanged and row.verdict == "pass" else _verdict(row.verdict)
+        )
     say(table, "")
 
     _shares(
@@ -108,24 +114,17 @@ def _findings(result: "AuditResult") -> None:
         },
     )
     if result.candidates:
-        drops = _table("drop (bounds)", *result.terms.checks)
+        drops = _table("drop (bounds)", *result.terms.judged)
         for candidate in result.candidates:
             drops.add_row(printable(candidate.name), *(drop.in_points for drop in candidate.drops.values()))
         say(drops, f"Drops are in points. A PASS needs every upper bound within {100 * result.terms.max_drop:g}.", "")
 
     for candidate in result.candidates:
         say(*(printable(f"{candidate.name}: {reason}.") for reason in candidate.reasons))
-        if (
-            candidate.verdict != "fail"
-            and (worst := candidate.worst_class)
-            and worst.drop.lower > result.terms.max_drop
-        ):
-            fall = f"from {worst.reference:.1%} to {worst.candidate:.1%}"
-            say(
-                printable(
-                    f"{candidate.name}: the {worst.check} {result.terms.measure} of the class {worst.name} fell {fall}."
-                )
-            )
+        worst = candidate.worst_class
+        if candidate.verdict != "fail" and worst and worst.drop.lower > result.terms.max_drop:
+            fall = f"of the class {worst.name} fell from {worst.reference:.1%} to {worst.candidate:.1%}"
+            say(printable(f"{candidate.name}: the {result.terms.score_name(worst.check)} {fall}."))
     if not result.candidates:
         say(*(f"The figures may be too good: {printable(doubt)}." for doubt in result.reference.doubts))
     say(*(f"{variant.name}: not audited here; {variant.reason}." for variant in result.not_audited))
@@ -136,12 +135,12 @@ def _findings(result: "AuditResult") -> None:
 
 def shipped(result: "ShipResult") -> None:
     search = result.search
-    checks: tuple[Check, ...] = "clean", "corruption", "adversarial"
+    checks = list(search.reference)
     simulated = ", simulated on the CPU" * result.simulated
     attacked = " under a short attack" * ("adversarial" in search.reference)
     say(f"The search: {search.images:,} held-out training images{attacked}{simulated}", "")
-    table = _table("variant", "clean", "corrupted", "robust", "latency", "speed", "size", "outcome")
-    table.add_row("reference", *(percent(search.reference.get(check)) for check in checks))
+    table = _table("variant", *_columns(checks), "latency", "speed", "size", "outcome")
+    table.add_row("reference", *(percent(search.reference[check]) for check in checks))
     for row in search.attempts:
         table.add_row(
             row.label.replace(", ", ",\n  "),
@@ -221,6 +220,12 @@ def prediction_rows(names: Sequence[object], results: Sequence["Prediction"]) ->
     ]
 
 
+def _columns(checks: Iterable[str]) -> list[str]:
+    from ..runtime.terms import wording
+
+    return [wording(check).column for check in checks]
+
+
 def _table(first: str, *others: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     table.add_column(first, overflow="fold")
@@ -238,8 +243,7 @@ def _shares(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
 
 
 def _measurement(row: "Measurement") -> list[str]:
-    accuracies = map(percent, (row.clean, row.corrupted, row.robust))
-    return [printable(row.name), *accuracies, f"{row.latency_ms:.2f} ms", size(row.bytes)]
+    return [printable(row.name), *map(percent, row.scores.values()), f"{row.latency_ms:.2f} ms", size(row.bytes)]
 
 
 def _verdict(verdict: "Verdict") -> Text:

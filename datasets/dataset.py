@@ -1,5 +1,7 @@
 """Labelled images, whatever format they came in."""
 
+import hashlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,11 +57,11 @@ class Split:
         return Split(self.items[indices], self.labels[indices])
 
     def order(self, seed: int) -> NDArray[np.int64]:
-        """A shuffle, each prefix of which is a fair sample even if the data is sorted by class."""
+        """Shuffle the positions. Each prefix is a fair sample even if the data is sorted by class."""
         return np.random.default_rng(seed).permutation(len(self))
 
     def divided(self, share: float, seed: int) -> tuple["Split", "Split"]:
-        """The rest, and that share of each class."""
+        """Divide it into the rest, and that share of each class."""
         order = self.order(seed)
         by_class = order[np.argsort(self.labels[order], kind="stable")]
         held = np.zeros(len(order), bool)
@@ -68,18 +70,26 @@ class Split:
         return self[~held], self[held]
 
     def pixels(self, shape: InputShape) -> Pixels:
-        """The images as a model of that input shape sees them."""
+        """Decode the images as a model of that input shape sees them."""
         check_size(f"{len(self):,} images of {shape.width}x{shape.height}", len(self) * int(np.prod(shape.hwc)))
         return read_all(self.items.tolist(), shape) if self.items.dtype == object else fit_all(self.items, shape)
 
     def native_shapes(self) -> set[tuple[int, int, int]]:
-        """The (height, width, channels) of the images as stored, judged from a sample if they are files."""
+        """Find the (height, width, channels) of the images as stored, from a sample if they are files."""
         if self.items.dtype != object:
             return {self.items.shape[1:]}
         return set(in_threads(stored_shape, self.items[self.order(0)[:100]].tolist()))
 
+    def digest(self) -> str:
+        """Hash the labels and the images. A file stands for its pixels by its path, its size and its time."""
+        if self.items.dtype == object:
+            files = [(os.fspath(file), (found := file.stat()).st_size, found.st_mtime_ns) for file in self.items]
+            return hashlib.sha256(ascii(files).encode() + self.labels.tobytes()).hexdigest()
+        (digest := hashlib.sha256(self.labels.tobytes())).update(np.ascontiguousarray(self.items).data)
+        return digest.hexdigest()
+
     def common_shape(self) -> tuple[int, int, int] | None:
-        """The native shape, if there is only one."""
+        """Find the native shape, if there is only one."""
         return next(iter(shapes)) if len(shapes := self.native_shapes()) == 1 else None
 
 
@@ -111,7 +121,7 @@ class Dataset:
         return replace(self, train=train, test=test, split_seed=seed)
 
     def audit_split(self, classes: Sequence[str]) -> Split:
-        """The test split, or all of data with no splits, labelled by position in a model's `classes`."""
+        """Give the test split, or all of data with no splits, labelled by position in a model's `classes`."""
         return self.relabelled(self.train if self.test is None else self.test, classes)
 
     def relabelled(self, split: Split, classes: Sequence[str]) -> Split:
@@ -142,7 +152,7 @@ class Dataset:
 
 
 def from_splits(origin: Path, splits: Sequence[Split], names: Sequence[str] | None) -> Dataset:
-    """A data set from its training and test splits, or from its only one."""
+    """Make a data set from its training and test splits, or from its only one."""
     count = 1 + max(int(split.labels.max()) for split in splits)
     classes = tuple(map(str, range(count) if names is None else names))
     if len(classes) < count:
@@ -153,7 +163,7 @@ def from_splits(origin: Path, splits: Sequence[Split], names: Sequence[str] | No
 
 
 def from_files(name: str, splits: Sequence[Mapping[Path, str]], notes: Sequence[str]) -> Dataset:
-    """The same, from each file's class, which is empty for all of unlabelled data."""
+    """Make a data set from each file's class, which is empty for all of unlabelled data."""
     classes = in_order({label for split in splits for label in split.values()})
     if len(classes) > MAX_CLASSES:
         raise InputError(f"{name} has {len(classes):,} classes: the limit is {MAX_CLASSES:,}")
@@ -167,5 +177,5 @@ def from_files(name: str, splits: Sequence[Mapping[Path, str]], notes: Sequence[
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Classes called 0 to 11 keep their numbers, where plain sorting would put 10 before 2."""
+    """Sort class names. Classes called 0 to 11 keep their numbers, where plain sorting would put 10 before 2."""
     return sorted(names, key=lambda name: (int(name) if is_number(name) else -1, name))

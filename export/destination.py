@@ -2,11 +2,13 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from ..runtime.atomic import check_writable, delete_leftovers, is_staging, recover
+from ..runtime.atomic import check_writable, delete_leftovers, exclusive, is_staging, recover
 from ..runtime.bundle import AUDITS_FOLDER, FINGERPRINTS_FILE, MANIFEST_FILE, Bundle
 from ..runtime.errors import InputError
 from ..runtime.images import DESKTOP_LITTER
@@ -16,8 +18,22 @@ from .targets import TARGETS
 _VARIANT = rf"reference|(fp32|({'|'.join(get_args(Precision))})-({'|'.join(TARGETS)}))(-[srw]\d+)*"
 
 
-def check_destination(folder: Path, *, force: bool, source: object = None) -> None:
-    """`force` replaces a bundle, even a damaged one, but never deletes anything else."""
+@contextmanager
+def claimed(folder: Path, source: object) -> Iterator[None]:
+    """Keep other commands from replacing a bundle while this one makes it of `source`, and audits it."""
+    check_destination(folder, force=True)
+    if isinstance(source, (str, os.PathLike)) and Path(source).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{source} is inside {folder}, which would be replaced: choose another folder")
+    with exclusive(folder, partial(refuse_as_busy, folder), from_outside=True):
+        yield
+
+
+def refuse_as_busy(folder: Path) -> None:
+    raise InputError(f"another command is writing to {folder}: run this one again when it has finished")
+
+
+def check_destination(folder: Path, *, force: bool) -> None:
+    """Refuse a folder that holds anything but a bundle. `force` allows that, even if it is damaged."""
     recover(folder)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a bundle is a folder: choose another name")
@@ -30,11 +46,9 @@ def check_destination(folder: Path, *, force: bool, source: object = None) -> No
             raise InputError(f"{folder} holds {name}, which is no part of a bundle: choose another folder")
     if any(folder.glob("*")) and not force:
         raise InputError(f"{folder} exists: choose another name, or replace it with --force")
-    if isinstance(source, (str, os.PathLike)) and Path(source).resolve().is_relative_to(folder.resolve()):
-        raise InputError(f"{source} is inside {folder}, which would be replaced: choose another folder")
     check_writable(folder)
     if delete_leftovers(folder) or delete_leftovers(folder / AUDITS_FOLDER):
-        raise InputError(f"another command is writing to {folder}: run this one again when it has finished")
+        refuse_as_busy(folder)
 
 
 def _own_files(folder: Path) -> re.Pattern[str]:

@@ -46,7 +46,7 @@ ALWAYS = (VariantPlan(is_reference=True), VariantPlan())
 def plan_variants(
     targets: Sequence[Target], precisions: Sequence[Precision], *, has_data: bool, steps: int | None = None
 ) -> list[VariantPlan]:
-    """Each precision for each target, beyond the two that every bundle has. With none named, each target's usual."""
+    """Plan the named precisions, or else the usual ones, for each target, beyond the two graphs of every bundle."""
     check_choices("precision", precisions, Precision)
     if "int8" in precisions and not has_data:
         raise InputError("INT8 needs images to calibrate on: give --data")

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ..runtime.errors import InputError, check_downloaded, reading
+from ..runtime.external import check_self_contained, has_external_data
 from ..runtime.foreign import check_not_foreign
 from ..runtime.schema import Precision
 
@@ -25,7 +26,7 @@ _FLATTEN = ir.passes.Sequential(
 
 
 def from_bytes(content: bytes) -> ir.Model:
-    """Sorted, with its functions inlined and every constant an initializer."""
+    """Parse a graph: sorted, with its functions inlined and every constant an initializer."""
     proto = onnx.load_model_from_string(content)
     for value in (*proto.graph.output, *proto.graph.value_info):
         if value.type.sequence_type.elem_type.HasField("map_type"):  # The library cannot hold that type.
@@ -40,15 +41,10 @@ def from_bytes(content: bytes) -> ir.Model:
 
 
 def to_bytes(model: ir.Model) -> bytes:
-    """Without the types of inner values, which a rewrite may have outdated and every engine infers."""
+    """Serialize a graph without the types of inner values, which a rewrite may outdate and every engine infers."""
     proto = ir.to_proto(model)
     del proto.graph.value_info[:]
     return proto.SerializeToString()
-
-
-def external_files(model: ir.Model) -> set[str]:
-    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
 
 
 @dataclass(frozen=True)
@@ -65,12 +61,15 @@ class OnnxFile:
             check_size(path, path.stat().st_size)
             check_downloaded(path, content := path.read_bytes())
             model = from_bytes(content)
-            if files := {path.parent / name for name in external_files(model)}:
+            if has_external_data(content):
+                tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+                files = {path.parent / each.location for each in tensors if isinstance(each, ir.ExternalTensor)}
                 if missing := sorted(file for file in files if not file.is_file()):
                     raise InputError(f"{path} keeps its weights in {missing[0]}, which is missing")
                 check_size(path, len(content) + sum(file.stat().st_size for file in files))
                 # This refuses a file outside the model's folder.
                 model = from_bytes(content := onnx.load(path, format="protobuf").SerializeToString())
+                check_self_contained(path, content)
         if (opset := model.opset_imports.get("", 0)) < _OLDEST_OPSET:
             raise InputError(f"{path} has opset {opset}, and the oldest that can be run is {_OLDEST_OPSET}")
         return cls(path, content, model)

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +18,7 @@ from ..runtime.schema import MAX_SIDE, InputShape
 from .files import OnnxFile
 from .metadata import recorded_shape, recorded_side
 from .preprocessing import Layout, Preprocessing
+from .twin.operators import OPERATORS
 from .twin.operators.arguments import straight_through
 from .walk import constant
 
@@ -35,15 +38,17 @@ class Interface:
     """The input's shape. A batch of any size is -1."""
     batch: int | None
     dtype: np.dtype
-    offset: NDArray[np.float32]
-    step: NDArray[np.float32]
+    offset: tuple[float, ...]
+    step: tuple[float, ...]
     """For each channel, the input is `(x - offset) / step`, rounded if it is an integer."""
     bgr: bool = False
     """Whether red and blue are swapped before that."""
+    alone: bool = False
+    """Whether images are run one at a time, since an answer would otherwise depend on its batch mates."""
 
     @classmethod
     def of(cls, file: OnnxFile, given: Preprocessing, data: Split | None) -> "Interface":
-        """`data` gives the image size where the file leaves it open."""
+        """Read it off a file and the options. `data` gives the image size where the file leaves it open."""
         inputs = file.model.graph.inputs
         if len(inputs) != 1 or (kind := (images := inputs[0]).dtype) is None or kind not in (*_FLOATS, *_INTEGERS):
             found = ", ".join(f"{value.name} ({value.type})" for value in inputs) or "none"
@@ -61,18 +66,33 @@ class Interface:
         if (bgr := bool(given.get("bgr"))) and shape.channels != 3:
             raise InputError(f"--bgr is for a model of colour images, and {file.path} takes grey ones")
         output = _output(file, given.get("output"))
-        return cls(str(images.name), output, shape, layout, dims, batch, dtype, offset, step, bgr)
+        return cls(
+            str(images.name), output, shape, layout, dims, batch, dtype, (*offset.tolist(),), (*step.tolist(),), bgr
+        )
+
+    @cached_property
+    def operators(self) -> list[tuple[str, list[NDArray[Any]], dict[str, Any]]]:
+        """The ONNX operators that make its input from a bundle's, each with its constants and its attributes."""
+        offset, step = (np.array(each, np.float32).reshape(1, -1, 1, 1) for each in (self.offset, self.step))
+        flat = self.dims[1:] != (self.shape.chw if self.layout == "nchw" else self.shape.hwc)
+        rows = [
+            (self.bgr, "Gather", [np.array([2, 1, 0])], {"axis": 1}),
+            (offset.any(), "Sub", [offset], {}),
+            ((step != 1).any(), "Div", [step], {}),
+            (self.layout == "nhwc", "Transpose", [], {"perm": (0, 2, 3, 1)}),
+            (flat, "Reshape", [np.array([-1, *self.dims[1:]])], {}),
+        ]
+        return [(name, constants, attributes) for needed, name, constants, attributes in rows if needed]
 
     def feed(self, images: Tensor) -> Tensor:
-        """The model's input, in float32 whatever its type, so that it can carry a gradient."""
-        values = images.flip(1) if self.bgr else images
-        if self.offset.any() or (self.step != 1).any():
-            offset, step = (torch.from_numpy(x).to(images.device).view(-1, 1, 1) for x in (self.offset, self.step))
-            values = (values - offset) / step
-        if self.dtype.kind != "f":
-            limits = np.iinfo(self.dtype)
-            values = straight_through(values.round().clamp(limits.min, limits.max), values)
-        return (values.permute(0, 2, 3, 1) if self.layout == "nhwc" else values).reshape(self.dims)
+        """Make the model's input, in float32 whatever its type, so that it can carry a gradient."""
+        for name, constants, attributes in self.operators:
+            placed = (torch.from_numpy(x).to(images.device if x.dtype.kind == "f" else "cpu") for x in constants)
+            images = cast(Tensor, OPERATORS[name](images, *placed, **attributes))
+        if self.dtype.kind == "f":
+            return images
+        limits = np.iinfo(self.dtype)
+        return straight_through(images.round().clamp(limits.min, limits.max), images)
 
 
 def _read_shape(

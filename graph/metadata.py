@@ -18,7 +18,7 @@ _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 def described(
     model: ir.Model, classes: Classes | None, shape: InputShape, activation: Activation | None = None
 ) -> ir.Model:
-    """A copy with that as its metadata, each value in JSON."""
+    """Copy a model, with these facts as its metadata, each value in JSON."""
     model = model.clone()
     facts = {_CLASSES: classes and classes.names, _IDS: classes and classes.ids}
     facts |= {_PREPROCESSING: shape.model_dump(mode="json"), _ACTIVATION: activation}
@@ -48,7 +48,12 @@ def recorded_activation(model: ir.Model) -> Activation:
     return "sigmoid" if model.metadata_props.get(_ACTIVATION) == json.dumps("sigmoid") else "softmax"
 
 
+def is_from_a_bundle(model: ir.Model) -> bool:
+    """Tell whether a file is a bundle's graph, or was made from one, and so normalises its images inside."""
+    return {_PREPROCESSING, _ACTIVATION} <= model.metadata_props.keys()
+
+
 def recorded_side(model: ir.Model) -> int | None:
-    """That of the square images on which Ultralytics trained it."""
+    """Read the side of the square images on which Ultralytics trained the model."""
     match = re.fullmatch(r"\[(\d{1,4}), *\1\]", model.metadata_props.get("imgsz", ""))
     return int(match[1]) if match else None

@@ -25,8 +25,16 @@ class Preprocessing(TypedDict, total=False):
     classes: ClassNames
 
 
+PIXEL_OPTIONS = ("mean", "std", "layout", "bgr", "output")
+"""The options that are about one file's own input and output, and not about the photos or the classes."""
+
+
+def without_pixel_options(given: Preprocessing) -> Preprocessing:
+    return cast(Preprocessing, {name: value for name, value in given.items() if name not in PIXEL_OPTIONS})
+
+
 def stated(given: Preprocessing) -> Preprocessing:
-    """Only the options that have a value."""
+    """Check the options, and keep those that have a value."""
     if unknown := given.keys() - Preprocessing.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     for name, known in (("interpolation", Interpolation), ("layout", Layout)):

@@ -1,21 +1,16 @@
 """A third-party file with a plain score for each class, whatever form it gives its answer in."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
-from ..datasets import Split
-from ..runtime.engines import open_session
-from ..runtime.errors import InputError, reading
-from ..runtime.probes import probe_images
+from ..runtime.engines import Logits
+from ..runtime.errors import InputError
 from .build import Builder, tidy
 from .files import OnnxFile, to_bytes
-from .interface import MOVES, Interface
+from .interface import MOVES
 from .metadata import with_class_names
-from .preprocessing import Preprocessing
 from .walk import constant, operator, upstream
 
 _ZIP_MAP = "ai.onnx.ml.ZipMap"
@@ -26,15 +21,8 @@ _KEEPING = ("Cast", "Clip", "DequantizeLinear", "Gather", "QuantizeLinear", "Sli
 _LAYERS = ("Conv", "Gemm", "MatMul")
 
 
-def as_classifier(file: OnnxFile, given: Preprocessing, data: Split | None) -> tuple[OnnxFile, Interface]:
-    """The file as it is, unless its scores are in a map or are one number. Even then, only its end changes."""
-    file = _without_maps(file)
-    interface = Interface.of(file, given, data)
-    return _with_two_scores(file, interface.output) if _width(file, interface) == 1 else file, interface
-
-
-def _without_maps(file: OnnxFile) -> OnnxFile:
-    """scikit-learn's and Core ML's converters give a map from class to score, beside the winning class."""
+def without_maps(file: OnnxFile) -> OnnxFile:
+    """Take the scores out of the map from class to score that scikit-learn's and Core ML's converters end in."""
     if not any(operator(node) == _ZIP_MAP for node in file.model.graph):
         return file
     model, unwrapped = file.model.clone(), []
@@ -46,19 +34,25 @@ def _without_maps(file: OnnxFile) -> OnnxFile:
     return _ending_in(file, model, unwrapped) if unwrapped else file
 
 
-def _width(file: OnnxFile, interface: Interface) -> int:
-    """How many numbers it gives for each image."""
-    sizes = list(_named(file.model, interface.output).shape or ())[1:]
-    if (declared := math.prod(size for size in sizes if isinstance(size, int))) > 1:
-        return declared
-    images = np.resize(probe_images(interface.shape), (interface.batch or 1, *interface.shape.chw))
-    fed = interface.feed(torch.from_numpy(images)).numpy().astype(interface.dtype, order="C")
-    with reading(file.path, "a classifier that ONNX Runtime can run"):
-        return open_session(file.content).run([interface.output], {interface.input: fed})[0].size // len(images)
+def sigmoid_threshold(file: OnnxFile, name: str, scores: Logits) -> float | None:
+    """Find the value at which an output stands for a probability of one half, if it has a sigmoid for each class.
+
+    `scores` are its values for a few images, which tell such probabilities from logits that follow from a sigmoid.
+    """
+    output, scale, zero = _named(file.model, name), 1.0, 0.0
+    squashing = {node.op_type for node in _squashing_after_the_layers(file.model, output)}
+    if (node := behind(output, *MOVES).producer()) and node.op_type in ("QuantizeLinear", "QLinearSigmoid"):
+        grid = map(constant, node.inputs[1 if node.op_type == "QuantizeLinear" else 3 :])
+        scale, zero, *_ = *(float(x.mean()) for x in grid if x is not None), 0, 0
+    if not squashing or not scale or any("Softmax" in each for each in squashing):
+        return None
+    last, real = behind(output, *MOVES, *_KEEPING).producer(), (scores - zero) * scale
+    seem_so = ((real >= 0) & (real <= 1)).all() and not np.allclose(real.sum(axis=1), 1, rtol=0, atol=0.02)
+    return zero + 0.5 / scale if seem_so or (last and last.op_type in _SQUASHING) else None
 
 
-def _with_two_scores(file: OnnxFile, name: str) -> OnnxFile:
-    """A logit `z` becomes `0, z`, whose softmax is its sigmoid. A probability `p` becomes `1 - p, p`."""
+def with_two_scores(file: OnnxFile, name: str) -> OnnxFile:
+    """Give a binary model two scores: `0, z` for a logit `z`, and `1 - p, p` for a probability `p`."""
     model = file.model.clone()
     new, output = Builder(model.graph), _named(model, name)
     number = _as_real(file, new, output)
@@ -85,8 +79,7 @@ def _as_real(file: OnnxFile, new: Builder, output: ir.Value) -> ir.Value:
 def _is_probability(file: OnnxFile, model: ir.Model, number: ir.Value) -> bool:
     if (last := behind(number, *MOVES, *_KEEPING).producer()) and last.op_type in _SQUASHING:
         return True
-    layers = {value for node in model.graph if any(map(node.op_type.count, _LAYERS)) for value in node.outputs}
-    if odd := [n for n in upstream(model.graph, number, known=layers) if n.op_type in (*_SQUASHING, "Exp")]:
+    if odd := _squashing_after_the_layers(model, number):
         raise InputError(
             f"{file.path} gives one number for each image, which may be a logit or a probability, as it follows from "
             f"{odd[-1].op_type} (the node {odd[-1].name}): export it so that it ends in its logit or in a Sigmoid"
@@ -94,8 +87,13 @@ def _is_probability(file: OnnxFile, model: ir.Model, number: ir.Value) -> bool:
     return False
 
 
+def _squashing_after_the_layers(model: ir.Model, value: ir.Value) -> list[ir.Node]:
+    layers = {output for node in model.graph if any(map(node.op_type.count, _LAYERS)) for output in node.outputs}
+    return [node for node in upstream(model.graph, value, known=layers) if node.op_type in (*_SQUASHING, "Exp")]
+
+
 def behind(value: ir.Value, *operators: str) -> ir.Value:
-    """What it was before any of these operators that lead up to it."""
+    """Follow a value back through these operators, to what it was before them."""
     while (node := value.producer()) and node.op_type in operators and node.inputs[0]:
         value = node.inputs[0]
     return value

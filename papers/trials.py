@@ -15,10 +15,10 @@ from edgeproof.audit.attacks.gradients import ARC_MEMBERS
 from edgeproof.audit.models.lineup import Lineup, bundle_lineup
 from edgeproof.audit.models.model import ModelUnderTest
 from edgeproof.audit.options import check_options
+from edgeproof.audit.run import Audit
 from edgeproof.audit.sampling import Chunk, Sampler
-from edgeproof.audit.session import Session
 from edgeproof.cli.terminal import progress_display, remark
-from edgeproof.datasets import Dataset, load_dataset
+from edgeproof.datasets import Classes, Dataset, load_dataset
 from edgeproof.export import export
 from edgeproof.export.sources.checkpoint import why_not_exportable
 from edgeproof.graph import exact_arithmetic, twin_batch
@@ -26,7 +26,6 @@ from edgeproof.perturb import Threat, arc, fgsm, gaussian_noise, paper_pgd
 from edgeproof.perturb.corruptions import CORRUPTIONS, GROUPS
 from edgeproof.runtime import Bundle, InputError
 from edgeproof.runtime.atomic import write_file
-from edgeproof.runtime.engines import find_backend
 from edgeproof.runtime.manifest import FP32, REFERENCE
 from edgeproof.train import Checkpoint, load_checkpoint, train
 
@@ -87,9 +86,11 @@ class Trial:
         """The `standard` audit's scores, and under "doubts" its signs that the attack faltered."""
 
         def work() -> Results:
-            audited = self._session(eps=eps, checks=["adversarial"]).run()
-            models = audited.result.models
-            scores = {m.name: own.adversarial.scores.tolist() for m, own in zip(models, audited.results, strict=True)}
+            audited = self._audit(eps=eps, checks=["adversarial"])
+            models = audited.run().models
+            scores = {
+                m.name: own["adversarial"].scores.tolist() for m, own in zip(models, audited.results, strict=True)
+            }
             return scores | {"doubts": [doubt for model in models for doubt in model.doubts]}
 
         return self._kept(f"audit-{eps:.4f}", work)
@@ -98,8 +99,8 @@ class Trial:
         """Each image's error rate over all five severities of each group's corruptions, and of all 15."""
 
         def work() -> Results:
-            audited = self._session(cifar10_c, checks=["corruption"], effort="full").run()
-            errors = 1 - audited.results[0].corruption.cells.mean(axis=2, dtype=np.float64)
+            (audited := self._audit(cifar10_c, checks=["corruption"], effort="full")).run()
+            errors = 1 - audited.results[0]["corruption"].cells.mean(axis=2, dtype=np.float64)
             groups = {group: [CORRUPTIONS.index(name) for name in names] for group, names in GROUPS.items()}
             return {group: errors[:, at].mean(axis=1).tolist() for group, at in (groups | {"all": slice(None)}).items()}
 
@@ -134,9 +135,9 @@ class Trial:
 
         return self._kept(name, work)
 
-    def _session(self, cifar10_c: Path | None = None, **terms: Any) -> Session:
+    def _audit(self, cifar10_c: Path | None = None, **terms: Any) -> Audit:
         options = check_options(samples=self.run.images, **terms)
-        return Session(self._lineup(), self._dataset, options, cifar10_c=cifar10_c)
+        return Audit(self._lineup(), self._dataset, options, cifar10_c)
 
     def _chunk(self, count: int) -> Chunk:
         """The images that the audit takes, in its order."""
@@ -148,10 +149,10 @@ class Trial:
         checkpoint, folder = self._checkpoint, self._folder / "bundle"
         if why_not_exportable(checkpoint.info.model):
             info = checkpoint.info
-            return Lineup([model_in_torch(checkpoint)], info.input, info.classes, checkpoint.fingerprints)
+            return Lineup([model_in_torch(checkpoint)], info.input, Classes(info.classes), checkpoint.fingerprints)
         if not folder.exists():
             export(self._folder / "model.safetensors", out=folder, precisions=["fp32"], path_seed=self.run.seed)
-        lineup = bundle_lineup(bundle := Bundle.open(folder), [FP32], find_backend(None))
+        lineup = bundle_lineup(bundle := Bundle.open(folder), [FP32], None)
         return lineup if bundle.paths_of(REFERENCE) else replace(lineup, models=lineup.models[:1])
 
     @cached_property

@@ -40,18 +40,30 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def exclusive(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
-    """Keep others who ask for `folder` out of it. If one is in it, call `waiting` once, and wait. Not reentrant."""
+def exclusive(folder: Path, waiting: Callable[[], None], *, from_outside: bool = False) -> Iterator[None]:
+    """Keep others who ask for `folder` out of it. If one is in it, call `waiting` once, and wait. Not reentrant.
+
+    A folder that will be replaced is locked `from_outside`. Folders that were made only for the lock are removed.
+    """
+    folder = folder.resolve()
+    lock = folder.with_name(f"{_hidden(folder)}.in-use{LOCK_SUFFIX}") if from_outside else folder / LOCK_SUFFIX
     with ExitStack() as held:
+        for made in [parent for parent in reversed(lock.parents) if not parent.exists()]:
+            held.callback(_remove_if_empty, made)
         with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(locked(folder / LOCK_SUFFIX, waiting))
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(lock, waiting))
         yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once the block has ended well."""
+    """Open a file to write, which takes the place of `path` once the block has ended well."""
     path = path.resolve()
     with _staging(path) as staged:
         with _synced(staged) as file:
@@ -91,12 +103,12 @@ def recover(path: Path) -> None:
 
 
 def is_staging(entry: Path) -> bool:
-    """Whether this belongs to a write, running or killed."""
+    """Tell whether an entry belongs to a write, running or killed."""
     return bool(_STAGING.fullmatch(entry.name))
 
 
 def delete_leftovers(folder: Path) -> list[Path]:
-    """Delete what killed writes left in a folder. Gives what has to stay, as running writes still use it."""
+    """Delete what killed writes left in a folder. Return what has to stay, as running writes still use it."""
     kept = []
     for entry in list(folder.glob(".*")):
         if match := _STAGING.fullmatch(entry.name):

@@ -10,15 +10,13 @@ import numpy as np
 from .bundle import Bundle
 from .engines import EngineIdentity
 from .errors import InputError
-from .probes import probe_images
 from .progress import Progress, silent
+from .timing import Times, time_engines
 
 __all__ = ["BATCHES", "BenchResult", "bench"]
 
 BATCHES = (1, 8, 32)
 
-_ROUNDS = 10
-_WARM_UP = 3
 _LARGEST_BATCH = 1024
 
 
@@ -49,29 +47,19 @@ def bench(
     threads: int | None = None,
     progress: Progress = silent,
 ) -> BenchResult:
-    """Times the engine, copies to and from a GPU included, for `seconds` at each variant and batch size.
-
-    They take turns, so that a machine that warms up or gets busy slows them all alike.
-    """
+    """Time the engine, copies to and from a GPU included, for `seconds` at each variant and batch size."""
     if not 0 < seconds <= 3600 or not all(1 <= batch <= _LARGEST_BATCH for batch in batches):
         raise InputError(f"a benchmark takes up to 3,600 seconds for each row, and batches of 1 to {_LARGEST_BATCH}")
     kind = (opened := Bundle.open(bundle)).backend_for(variants, backend)
     engines = {name: opened.open_engine(name, kind, threads=threads) for name in variants or opened.deployed_by(kind)}
-    shape, rng = opened.manifest.input, np.random.default_rng(0)
-    times: dict[tuple[str, int], list[float]] = {case: [] for case in product(engines, batches)}
-    for turn in range(_ROUNDS):
-        progress("timing", turn, _ROUNDS)
-        for (name, batch), found in times.items():
-            images, paths, spent = np.resize(probe_images(shape), (batch, *shape.chw)), opened.paths_of(name), 0.0
-            for _ in range(0 if turn else _WARM_UP):
-                engines[name].run(images, paths.draw(rng) if paths else None)
-            while spent < 1000 * seconds / _ROUNDS:
-                found.append(engines[name].latency_ms(images, paths.draw(rng) if paths else None))
-                spent += found[-1]
-    timings = tuple(_timing(name, batch, found) for (name, batch), found in times.items())
+    rows = list(product(engines, dict.fromkeys(batches)))
+    cases = [(engines[name], opened.paths_of(name), batch) for name, batch in rows]
+    found = time_engines(cases, opened.manifest.input, seconds=seconds, progress=progress)
+    timings = tuple(_timing(*row, times) for row, times in zip(rows, found, strict=True))
     return BenchResult(kind.identity(), timings, () if variants else opened.left_out_by(kind))
 
 
-def _timing(variant: str, batch: int, times: list[float]) -> Timing:
-    median, tail = np.percentile(times, [50, 99]).tolist()
-    return Timing(variant, batch, len(times), median, tail, 1000 * batch * len(times) / sum(times))
+def _timing(variant: str, batch: int, times: Times) -> Timing:
+    calls = np.concatenate(times.turns)
+    mean, tail = float(calls.mean()), float(np.percentile(calls, 99))
+    return Timing(variant, batch, len(calls), times.median_ms, tail, 1000 * batch / mean)

@@ -12,10 +12,11 @@ import numpy as np
 from .atomic import recover
 from .engines import BACKENDS, Backend, Engine, Logits, find_backend, named_backend
 from .errors import EdgeproofError, InputError, RequirementError, check_downloaded, describe, reading
+from .external import check_self_contained
 from .manifest import Manifest, Variant
+from .migrations import parse_versioned
 from .paths import Paths
 from .probes import TOLERANCE, logit_error, probe_images
-from .schema import parse_versioned
 
 __all__ = ["AUDITS_FOLDER", "FINGERPRINTS_FILE", "MANIFEST_FILE", "Bundle", "sha256"]
 
@@ -47,7 +48,7 @@ class Bundle:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """To go with any list of its variants."""
+        """The notes that go with any list of the variants."""
         return tuple(f"{name} needs a newer edgeproof" for name in self.manifest.unknown_variants)
 
     def variant(self, name: str) -> Variant:
@@ -59,7 +60,7 @@ class Bundle:
         return self.manifest.variants[name]
 
     def probabilities(self, logits: Logits) -> Logits:
-        """As the original model gave them. Those of a sigmoid need not add up to 1."""
+        """Turn logits into the original model's probabilities. Those of a sigmoid need not add up to 1."""
         if self.manifest.activation == "sigmoid":
             return np.exp(-np.logaddexp(0, -logits))
         powers = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -69,14 +70,16 @@ class Bundle:
         return self.folder / f"{name}.onnx"
 
     def read_graph(self, name: str) -> bytes:
-        return _read_checked(self.graph_file(name), self.variant(name).sha256)
+        content = _read_checked(file := self.graph_file(name), self.variant(name).sha256)
+        check_self_contained(file, content)
+        return content
 
     def read_fingerprints(self) -> bytes:
-        """Fingerprints of the images used in training and calibration."""
+        """Read the fingerprints of the images used in training and calibration."""
         return _read_checked(self.folder / FINGERPRINTS_FILE, self.manifest.provenance.fingerprints_sha256)
 
     def paths_of(self, name: str) -> Paths | None:
-        """How to draw a path for a variant, if it takes one."""
+        """Give the paths that a variant draws from, if it takes one."""
         variant, paths = self.variant(name), self.manifest.paths
         return paths.on_grid(variant.steps) if paths and variant.takes_path else None
 
@@ -84,7 +87,7 @@ class Bundle:
         return [name for name, each in self.manifest.variants.items() if backend.deploys(each.target, each.precision)]
 
     def left_out_by(self, backend: type[Backend]) -> tuple[str, ...]:
-        """Notes to go with `deployed_by`."""
+        """Name the variants that `deployed_by` leaves out."""
         others = [name for name in self.manifest.variants if name not in self.deployed_by(backend)]
         return (
             *self.notes,
@@ -92,7 +95,7 @@ class Bundle:
         )
 
     def backend_for(self, variants: Sequence[str], name: str | None) -> type[Backend]:
-        """The named backend, or else the first that runs here and deploys these variants, or any that has a target."""
+        """Find the named backend, or else the first that runs here and deploys these variants (by default, any)."""
         made = [each for each in map(self.variant, variants or self.manifest.variants) if each.target]
         suited = (
             backend
@@ -102,7 +105,7 @@ class Bundle:
         return named_backend(name) or next((each for each in suited if not each.obstacle()), None) or find_backend(None)
 
     def model_name(self, given: str | None) -> str:
-        """What to call it in a URL or a repository: by default, its folder's name with odd characters replaced."""
+        """Name the model for a URL or a repository: by default after its folder, with odd characters replaced."""
         if given is not None and not re.fullmatch(r"\w[\w.-]{0,99}", given, re.ASCII):
             raise InputError(
                 f"a model's name is up to 100 letters, digits, dots, dashes and underscores, not {given!r}"
@@ -136,7 +139,7 @@ class Bundle:
         return engine
 
     def check_probes(self, name: str, engine: Engine) -> None:
-        """At every batch size, for an engine that sets each one up apart."""
+        """Refuse an engine that misses the recorded probe logits, at each batch size that it sets up apart."""
         variant, paths, probes = self.variant(name), self.paths_of(name), probe_images(self.manifest.input)
         path = paths.first if paths else None
         sizes = [2**power for power in range(engine.max_batch.bit_length())] if engine.few_sizes else [len(probes)]

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from .errors import reading
-from .schema import Record, Sha256, parse_versioned
-from .verdict import Terms
+from .migrations import parse_versioned
+from .schema import Record, Sha256
+from .terms import DataSummary, Terms
 
 _KIND = "an audit's evidence"
 _LARGEST_READ = 2**28
@@ -30,6 +31,7 @@ class RecordedAudit(Record):
     format_version: Literal[1, 2]
     samples: int = Field(ge=1)
     terms: Terms
+    data_summary: DataSummary | None = None
     reference: AuditedModel
     candidates: tuple[AuditedModel, ...]
 
@@ -43,7 +45,7 @@ def read_audit(file: Path) -> RecordedAudit:
 
 
 def read_rows(file: Path, name: str, shape: tuple[int, ...], rows: int) -> Iterator[NDArray[Any]]:
-    """One array, which must have that shape, in pieces of `rows`."""
+    """Read one array, which must have that shape, in pieces of `rows`."""
     with reading(file, _KIND), zipfile.ZipFile(file) as archive, archive.open(f"{name}.npy") as member:
         npy.read_magic(member)
         found, by_column, dtype = npy.read_array_header_1_0(member)

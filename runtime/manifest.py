@@ -7,11 +7,11 @@ from pydantic import Field, SerializerFunctionWrapHandler, ValidationError, mode
 from .engines import TARGET_NAMES
 from .paths import Paths
 from .schema import Activation, DataUse, InputShape, Precision, Record, Sha256
+from .terms import BundleTerms
 
 __all__ = ["FP32", "REFERENCE", "Manifest", "Provenance", "Tuning", "Variant"]
 
 Clipping = Literal["minmax", "percentile", "mse"]
-"""Only bundles of format version 1 have `percentile`."""
 
 REFERENCE = "reference"
 FP32 = "fp32"
@@ -84,6 +84,8 @@ class Manifest(Record):
     activation: Activation = "softmax"
     paths: Paths | None
     provenance: Provenance
+    terms: BundleTerms | None = None
+    """Those of the `ship` that wrote the bundle."""
     variants: dict[VariantName, Variant]
     later_entries: dict[VariantName, Any] = Field(default_factory=dict, exclude=True)
     """The entries of `variants` that only a later release understands. They are written back as they were read."""

@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timezone
 from typing import Literal
+
+from pydantic import Field
 
 from .atomic import write_file
 from .bundle import AUDITS_FOLDER, Bundle, sha256
@@ -14,57 +16,72 @@ from .engines import BACKENDS, Backend, EngineIdentity, find_backend, named_back
 from .errors import InputError, reading
 from .images import is_stray
 from .manifest import FP32, REFERENCE, Manifest, VariantName
-from .schema import Record, Sha256, parse_versioned
-from .verdict import Check, Drop, Terms, Verdict
+from .migrations import parse_versioned
+from .schema import Record, Sha256
+from .terms import BundleTerms, CheckName, DataSummary, Terms
+from .verdict import Drop, Verdict
 
 __all__ = [
-    "METHOD", "AuditRecord", "choose_variant", "interface_digest", "read_records",
-    "standing_failure", "write_record",
+    "METHOD", "SET_TERMS", "AuditRecord", "Verdicts", "choose_variant", "interface_digest", "keep_record",
+    "read_records",
 ]  # fmt: skip
 
-METHOD = 2
-"""Raised when the audit finds what it used to miss. Method 1 did not attack a file's rounding."""
+METHOD = 3
+"""Raised, with a migration that marks the passes which it outdates, when the audit finds what it used to miss."""
+SET_TERMS = "--set-terms makes an audit's terms the bundle's"
 
 
 class AuditRecord(Record):
     """One verdict, bound to the exact files and engine that earned it."""
 
-    format_version: Literal[1, 2] = 1
-    created: datetime
-    method: int = 1
+    format_version: Literal[1, 2, 3] = 3
+    created: datetime = Field(default_factory=lambda: datetime.now(timezone.utc))
+    method: int = METHOD
+    outdated: str | None = Field(default=None, exclude=True)
+    """The fault of an earlier method on which a PASS may have rested."""
     variant: VariantName
     sha256: Sha256
     reference_sha256: Sha256
     interface_sha256: Sha256 | None = None
-    """See `interface_digest`. Method 1 kept none."""
+    """See `interface_digest`."""
     engine: EngineIdentity
     terms: Terms
+    data: DataSummary | None = None
+    sets_terms: bool = False
     samples: int
     missing_classes: tuple[str, ...] = ()
     verdict: Verdict
     reasons: tuple[str, ...]
-    drops: dict[Check, Drop]
+    drops: dict[CheckName, Drop]
+    collapses: dict[CheckName, float] = Field(default_factory=dict)
+    """For each check in which a class or a corruption seems to have collapsed, the limit below which that is a FAIL."""
     latency_ms: float
     fp32_latency_ms: float | None = None
     """None where the audit could not time `fp32` on that engine."""
 
     @property
-    def as_failure(self) -> str:
-        return (
-            f"{self.variant} failed an audit on {self.created:%Y-%m-%d} ({self.terms.in_words}, with a limit of "
-            f"{100 * self.terms.max_drop:g} points), and a FAIL stands until the file changes"
-        )
+    def fails_below(self) -> dict[CheckName, float]:
+        """For each check, the limit below which it is a FAIL. A FAIL that does not show its cause fails them all."""
+        limits = {check: max(drop.lower, self.collapses.get(check, -1)) for check, drop in self.drops.items()}
+        shown = any(limits.get(check, -1) > self.terms.max_drop for check in self.terms.judged)
+        return limits if shown else dict.fromkeys(self.terms.judged, math.nextafter(self.terms.max_drop, 1))
 
-    def as_unkept(self, bundle: Bundle, error: OSError) -> str:
-        """The warning for a record that could not be written."""
-        effect = "it may still serve that variant by default" if self.verdict == "fail" else "it does not count there"
+    @property
+    def left_open(self) -> bool:
+        """Whether it is inconclusive about a loss that it measured, and not for some doubt."""
+        wide = any(drop.upper > self.terms.max_drop for drop in self.drops.values())
+        return self.verdict == "inconclusive" and (wide or bool(self.collapses))
+
+    @property
+    def as_failure(self) -> str:
+        data = f" on {self.data.name}" if self.data else ""
         return (
-            f"the {self.verdict.upper()} of {self.variant} could not be kept in {bundle.folder} ({error.strerror}), "
-            f"so {effect}: run this again once the folder can be written"
+            f"{self.variant} failed an audit{data} on {self.created:%Y-%m-%d} ({self.terms.in_words}, with a limit of "
+            f"{100 * self.terms.max_drop:g} points), and a FAIL stands until the file or the bundle's terms change"
         )
 
     def as_file(self) -> tuple[str, bytes]:
-        """Named by content, so that a later PASS never replaces an earlier FAIL."""
+        """Give its file's name and content. The name follows from the content, so no PASS replaces a FAIL."""
         content = self.model_dump_json(indent=2).encode()
         return f"{AUDITS_FOLDER}/{self.variant}-{sha256(content)[:12]}.json", content
 
@@ -77,44 +94,124 @@ class Choice:
     """As audited, if it has a pass."""
 
 
+@dataclass(frozen=True)
+class Verdicts:
+    """A bundle's records, oldest first, and what they decide."""
+
+    bundle: Bundle
+    records: Sequence[AuditRecord]
+
+    @property
+    def terms(self) -> BundleTerms | None:
+        """The terms that the user set last, or else those of the bundle's `ship`, or else of its first audit."""
+        stated = [record for record in self.records if record.sets_terms]
+        if not stated and (self.bundle.manifest.terms or not self.records):
+            return self.bundle.manifest.terms
+        record = stated[-1] if stated else self.records[0]
+        return BundleTerms(terms=record.terms, data=record.data)
+
+    def stands(self, record: AuditRecord) -> bool:
+        """Tell whether a record is a FAIL on the bundle's terms. The engine plays no part, so no upgrade hides one."""
+        terms = self.terms if record.verdict == "fail" else None
+        return terms is not None and terms.is_failed_by(record.terms, record.data, record.fails_below)
+
+    def failure(self, variant: str) -> AuditRecord | None:
+        return next((record for record in self.records if record.variant == variant and self.stands(record)), None)
+
+    def shortfalls(
+        self, variant: str, engine: EngineIdentity, terms: Terms, data: DataSummary | None, samples: int
+    ) -> str:
+        """Say why a PASS of such an audit would not count. After an inconclusive audit, fewer images prove nothing."""
+        found = list(self.terms.shortfalls(terms, data)) if self.terms else []
+        same = (r for r in self.records if (r.variant, r.engine, r.terms) == (variant, engine, terms))
+        largest = max(same, key=lambda record: record.samples, default=None)
+        if largest and largest.left_open and samples < largest.samples and not found:
+            found.append(f"it has fewer images than the inconclusive audit on {largest.samples:,}")
+        return ", and ".join(found)
+
+    def obstacle(self, record: AuditRecord, engine: EngineIdentity | None) -> str | None:
+        """Say why a record does not make its variant the default on `engine`."""
+        name, manifest = record.variant, self.bundle.manifest
+        again = f"run `edgeproof audit` on {self.bundle.folder} again"
+        if failure := self.failure(name):
+            return failure.as_failure
+        if record.verdict != "pass":
+            return f"the audit of {name} was {'inconclusive' if record.verdict != 'fail' else 'on other terms'}"
+        if record.outdated:
+            return f"{name} passed the audit of an earlier edgeproof, which {record.outdated}: {again}"
+        if record.terms.multi_label != (manifest.activation == "sigmoid"):
+            return f"the audit of {name} did not read its scores as a {manifest.activation} does: {again}"
+        if record.interface_sha256 != interface_digest(manifest):
+            return f"the PASS of {name} is void, since the manifest's classes, input or paths have changed: {again}"
+        if self.terms and (gap := ", and ".join(self.terms.shortfalls(record.terms, record.data))):
+            return f"the PASS of {name} is not on the bundle's terms, since {gap}: {again} with {self.terms.in_words}"
+        if engine and (judge := BACKENDS.get(record.engine.backend)) and (cause := judge.obstacle()):
+            return f"{name} passed on another engine, {judge.name}, which does not run here ({cause})"
+        if record.engine != engine:
+            return f"{name} passed on another engine, the {record.engine}: {again} with this one"
+        if record.terms.effort == "quick":
+            return f"{name} passed only a quick audit: {again} at standard effort"
+        if record.latency_ms > (record.fp32_latency_ms or record.latency_ms) and not self.failure(FP32):
+            return f"{name} passed an audit, but is slower here"
+        return None
+
+
+def read_records(bundle: Bundle, *, skip_damaged: bool = False) -> list[AuditRecord]:
+    """Read the verdicts on the bundle's present files, oldest first. A damaged one is an error: it may be a FAIL."""
+    records, hashes = [], {name: variant.sha256 for name, variant in bundle.manifest.variants.items()}
+    for file in sorted((bundle.folder / AUDITS_FOLDER).glob("*.json")):
+        if not is_stray(file):
+            with suppress(InputError) if skip_damaged else nullcontext(), reading(file, "an audit record"):
+                records.append(parse_versioned(AuditRecord, file.read_bytes(), file))
+    present = (r for r in records if (r.sha256, r.reference_sha256) == (hashes.get(r.variant), hashes[REFERENCE]))
+    return sorted(present, key=lambda record: record.created.timestamp())
+
+
 def write_record(bundle: Bundle, record: AuditRecord) -> None:
     name, content = record.as_file()
     write_file(bundle.folder / name, content)
 
 
-def read_records(bundle: Bundle, *, skip_damaged: bool = False) -> list[AuditRecord]:
-    """The verdicts on the files that the bundle holds now. A damaged one is an error: it may be a FAIL."""
-    records = []
-    for file in sorted((bundle.folder / AUDITS_FOLDER).glob("*.json")):
-        if not is_stray(file):
-            with suppress(InputError) if skip_damaged else nullcontext(), reading(file, "an audit record"):
-                records.append(parse_versioned(AuditRecord, file.read_bytes(), file))
-    hashes = {name: variant.sha256 for name, variant in bundle.manifest.variants.items()}
-    return [
-        record
-        for record in records
-        if record.sha256 == hashes.get(record.variant) and record.reference_sha256 == hashes[REFERENCE]
-    ]
+def keep_record(bundle: Bundle, record: AuditRecord, planned: int) -> Iterator[str]:
+    """Write a verdict into its bundle if it counts there, and yield a warning wherever the bundle will not follow it.
+
+    `planned` is the number of images to which its sample could have grown.
+    """
+    name, verdict = record.variant, f"the {record.verdict.upper()} of {record.variant}"
+    if Bundle.open(bundle.folder).manifest != bundle.manifest:
+        yield f"{bundle.folder} was replaced meanwhile, so {verdict} is not about what it holds now"
+        return
+    verdicts = Verdicts(bundle, [*read_records(bundle, skip_damaged=True), record])
+    if record.verdict == "fail":
+        gap = "" if verdicts.stands(record) else "it does not show a loss on the bundle's terms"
+    else:
+        gap = "" if record.sets_terms else verdicts.shortfalls(name, record.engine, record.terms, record.data, planned)
+        if failure := verdicts.failure(name):
+            yield f"{failure.as_failure}, so it will not be served by default"
+    if gap:
+        yield f"{verdict} does not change what the bundle serves, since {gap}; {SET_TERMS}"
+        return
+    try:
+        write_record(bundle, record)
+    except OSError as error:  # A bundle may be read-only, or its disk full.
+        effect = "it may still serve that variant by default" if record.verdict == "fail" else "it does not count there"
+        yield (
+            f"{verdict} could not be kept in {bundle.folder} ({error.strerror}), so {effect}: run this again once the "
+            f"folder can be written"
+        )
 
 
 def interface_digest(manifest: Manifest) -> str:
-    """Of all that decides an answer besides the files: how images are prepared, paths drawn and outputs named."""
+    """Hash what decides an answer besides the files: how images are prepared, paths drawn and outputs named."""
     fields = manifest.model_dump(mode="json", include={"input", "classes", "paths"}, exclude_defaults=True)
     return sha256(json.dumps(fields, sort_keys=True).encode())
 
 
-def standing_failure(variant: str, records: Sequence[AuditRecord]) -> AuditRecord | None:
-    """On any terms and any engine, since a weaker audit or an upgrade must not hide it."""
-    return next((record for record in records if record.variant == variant and record.verdict == "fail"), None)
-
-
 def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
-    """The fastest variant with a pass that counts on this engine, else the safe one and what keeps the others out."""
-    records = sorted(
-        read_records(bundle), key=lambda r: (r.engine == engine, r.verdict == "pass", r.created.timestamp())
-    )
-    judged = [(record, _obstacle(record, records, bundle, engine)) for record in records]
-    fallback = standing_failure(FP32, records)
+    """Choose the fastest variant with a pass that counts on `engine`. Otherwise give the safe one, and the reasons."""
+    verdicts = Verdicts(bundle, read_records(bundle))
+    records = sorted(verdicts.records, key=lambda record: (record.engine == engine, record.verdict == "pass"))
+    judged, fallback = [(record, verdicts.obstacle(record, engine)) for record in records], verdicts.failure(FP32)
     variant, reasons, latency = (REFERENCE, [fallback.as_failure], None) if fallback else (FP32, [], None)
     if passes := [record for record, obstacle in judged if obstacle is None]:
         latency, variant = min((record.latency_ms, record.variant) for record in passes)
@@ -130,33 +227,8 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
 
 
 def choose_engine(bundle: Bundle, name: str | None) -> tuple[type[Backend], Choice]:
-    """The fastest pair of backend and variant with a pass that counts here, unless a backend is named."""
+    """Choose the fastest pair of backend and variant with a pass that counts here, unless a backend is named."""
     usual, passed = find_backend(name), {r.engine.backend for r in read_records(bundle) if r.verdict == "pass"}
     others = () if named_backend(name) else (BACKENDS[each] for each in BACKENDS if each in passed - {usual.name})
     pairs = [(each, choose_variant(bundle, each.identity())) for each in (usual, *others) if not each.obstacle()]
     return min(pairs, key=lambda pair: math.inf if pair[1].latency_ms is None else pair[1].latency_ms)
-
-
-def _obstacle(
-    record: AuditRecord, records: Sequence[AuditRecord], bundle: Bundle, engine: EngineIdentity | None
-) -> str | None:
-    """Why this record does not make its variant the default."""
-    name, again = record.variant, f"run `edgeproof audit` on {bundle.folder} again"
-    if failure := standing_failure(name, records):
-        return failure.as_failure
-    if record.verdict != "pass":
-        return f"the audit of {name} was inconclusive"
-    if record.method < METHOD and (bundle.variant(name).precision != "fp32" or record.terms.eps is None):
-        missed = "attack it" if bundle.variant(name).precision == "fp32" else "attack its rounding"
-        return f"{name} passed the audit of an earlier edgeproof, which did not {missed}: {again}"
-    if record.interface_sha256 not in (None, interface_digest(bundle.manifest)):
-        return f"the PASS of {name} is void, since the manifest's classes, input or paths have changed: {again}"
-    if engine and (judge := BACKENDS.get(record.engine.backend)) and (cause := judge.obstacle()):
-        return f"{name} passed on another engine, {judge.name}, which does not run here ({cause})"
-    if record.engine != engine:
-        return f"{name} passed on another engine, the {record.engine}: {again} with this one"
-    if record.terms.effort == "quick":
-        return f"{name} passed only a quick audit: {again} at standard effort"
-    if record.latency_ms > (record.fp32_latency_ms or record.latency_ms) and not standing_failure(FP32, records):
-        return f"{name} passed an audit, but is slower here"
-    return None

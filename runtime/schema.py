@@ -1,16 +1,10 @@
 """Types shared by the files that edgeproof writes: checkpoints, manifests and audit records."""
 
-import json
-from typing import Annotated, Literal, TypeVar, get_args
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .errors import InputError
-
-__all__ = [
-    "MAX_SIDE", "Activation", "Cropping", "DataUse", "InputShape", "Interpolation", "Precision", "R", "Record",
-    "parse_versioned",
-]  # fmt: skip
+__all__ = ["MAX_SIDE", "Activation", "Cropping", "DataUse", "InputShape", "Interpolation", "Precision", "Record"]
 
 MAX_SIDE = 4096
 
@@ -60,18 +54,3 @@ class DataUse(Record):
     images: int
     split_seed: int | None = Field(ge=0)
     """The seed that divided data with no splits of its own."""
-
-
-R = TypeVar("R", bound=Record)
-
-
-def parse_versioned(kind: type[R], text: str | bytes, origin: object) -> R:
-    """Parse a record, telling a file from a later release apart from a damaged one."""
-    fields = json.loads(text)
-    known = max(get_args(kind.model_fields["format_version"].annotation))
-    found = fields.get("format_version") if isinstance(fields, dict) else None
-    if not isinstance(found, int):
-        raise ValueError("it has no format_version")
-    if found > known:
-        raise InputError(f"{origin} has format version {found}, and this edgeproof reads {known}: upgrade it")
-    return kind.model_validate(fields)

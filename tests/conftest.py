@@ -9,8 +9,8 @@ from hypothesis import settings
 
 from edgeproof.cli import main
 from edgeproof.datasets import SAMPLE, Fingerprints, load_dataset
-from edgeproof.export import export, tryout
-from edgeproof.runtime import InputShape, RequirementError
+from edgeproof.export import export, preview
+from edgeproof.runtime import InputShape, RequirementError, timing
 from edgeproof.runtime.engines import find_backend
 from edgeproof.runtime.schema import DataUse
 from edgeproof.train import Checkpoint, CheckpointInfo, save_checkpoint, train
@@ -39,8 +39,8 @@ def environment(tmp_path_factory):
         patch.setenv("EDGEPROOF_BACKEND", "cpu")
         patch.setenv("EDGEPROOF_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("EDGEPROOF_API_KEY", raising=False)
-        patch.setattr(tryout, "_HELD_OUT", 8)
-        patch.setattr(tryout, "_CALLS", 1)
+        patch.setattr(preview, "_HELD_OUT", 8)
+        patch.setattr(timing, "_BRIEF_CALLS", 1)
         yield
 
 

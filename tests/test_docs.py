@@ -24,7 +24,7 @@ from edgeproof.audit import audit
 from edgeproof.compress import distillation
 from edgeproof.datasets import Classes
 from edgeproof.export import export
-from edgeproof.export.shipping import search
+from edgeproof.export.shipping import stages
 from edgeproof.graph import original
 from edgeproof.graph.pytorch.published import Published
 from edgeproof.runtime import InputShape
@@ -121,7 +121,7 @@ def named_files(tmp_path_factory, sample, checkpoints):
 def workspace(named_files, checkpoints, tmp_path, monkeypatch):
     shutil.copytree(named_files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_STEPS", (2,))
+    monkeypatch.setattr(stages, "_STEPS", (2,))
     monkeypatch.setattr(distillation, "MOST_UPDATES", 1)
     for library in original._LIBRARIES:
         monkeypatch.setitem(original._LIBRARIES, library, published_colour_classifier)

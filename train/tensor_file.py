@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..runtime.atomic import write_file
 from ..runtime.errors import InputError, reading
-from ..runtime.schema import R, Record, parse_versioned
+from ..runtime.migrations import R, parse_versioned
+from ..runtime.schema import Record
 
 
 def write_tensors(file: Path, record: Record, tensors: Mapping[str, Tensor]) -> None:

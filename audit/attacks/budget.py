@@ -11,7 +11,7 @@ import torch
 from ...graph import twin_batch
 from ...perturb import Threat, pgd
 from ...runtime.verdict import paired_drop
-from ..models.model import ModelUnderTest
+from ..models.model import ModelUnderTest, Scores
 from ..options import Options
 from ..sampling import Chunk, Sampler, chunk_size
 from .efforts import PLANS
@@ -32,10 +32,12 @@ _LEVELS = {
 }
 _TRIED_AT_ONCE, _MOST_TRIED = 64, 500
 _PLAINLY_ROBUST = 0.3
+_FRAGILE_ALPHA = 0.01
+"""Low, since the bound is looked at after every few images."""
 
 
 def smallest_eps(threat: Threat, values: int) -> float:
-    """The least that means anything for an image of so many values. In L2, half a grey level in each of them."""
+    """Give the least eps that means anything for an image of so many values: in L2, half a grey level in each."""
     return INPUT_STEP * (1 if threat.norm == "linf" else max(1, values**0.5 / 2))
 
 
@@ -60,18 +62,23 @@ def too_little(robust: float) -> str:
 
 
 def with_known_eps(
-    options: Options, reference: ModelUnderTest | None, sample: Sampler, trained_eps: float | None
+    options: Options, reference: ModelUnderTest | None, sample: Sampler, known_eps: float | None
 ) -> Options:
-    """Leaves out an attack that a `reference` has nothing to lose to, or else takes adversarial training's eps."""
+    """Leave out an attack that a `reference` has nothing to lose to, or else take `known_eps` if none was given."""
     if reference and reference.twin and options.attack_is_optional and is_fragile(reference, sample, options.threat):
         return options.unattacked("fragile")
-    if options.attacked and options.terms.eps is None and options.terms.norm == "linf":
-        return options.with_terms(eps=trained_eps)
+    if options.attacked and options.terms.eps is None:
+        return options.with_terms(eps=known_eps)
     return options
 
 
+def has_nothing_to_lose(robust: Scores) -> bool:
+    """Tell whether these scores prove a robust accuracy below `LEAST_TO_LOSE`. A doubt leaves the check in force."""
+    return paired_drop(robust, 0, alpha=_FRAGILE_ALPHA).upper < LEAST_TO_LOSE
+
+
 def is_fragile(reference: ModelUnderTest, sampler: Sampler, threat: Threat) -> bool:
-    """Whether it has nothing to lose even at the smallest eps. It takes images only until that is clear."""
+    """Tell whether the reference has nothing to lose even at the smallest eps, from as few images as show that."""
     plan, generator, scores = PLANS["standard"].shortened(2), torch.Generator().manual_seed(0), np.empty(0)
     for chunk in sampler.again().chunks(min(_TRIED_AT_ONCE, chunk_size(sampler.shape))):
         least = replace(threat, eps=smallest_eps(threat, chunk.pixels[0].size))
@@ -81,14 +88,15 @@ def is_fragile(reference: ModelUnderTest, sampler: Sampler, threat: Threat) -> b
         if paired_drop(np.append(scores, worst.scores), 0).lower > _PLAINLY_ROBUST:
             return False
         box.targeted(plan, plan.name)
-        kept = paired_drop(scores := np.append(scores, worst.scores), 0)
-        if not kept.lower < LEAST_TO_LOSE < kept.upper or len(scores) >= _MOST_TRIED:
+        if has_nothing_to_lose(scores := np.append(scores, worst.scores)):
+            return True
+        if paired_drop(scores, 0).lower > LEAST_TO_LOSE or len(scores) >= _MOST_TRIED:
             break
-    return bool(scores.mean() < LEAST_TO_LOSE)
+    return False
 
 
 def halving_eps(reference: ModelUnderTest, trial: Chunk, threat: Threat, *, least: float = 0) -> float:
-    """An eps at which the reference keeps about half of its accuracy, where a loss is easiest to see."""
+    """Find an eps at which the reference keeps about half of its accuracy, where a loss is easiest to see."""
 
     @cache
     def accuracy(eps: float) -> float:
@@ -108,7 +116,7 @@ def chosen_eps(robust: float) -> str:
 
 
 def curve(model: ModelUnderTest, chunk: Chunk, threat: Threat) -> tuple[tuple[float, float], ...]:
-    """Up to twice the audit's eps. An image that is broken at one budget stays broken at the next."""
+    """Measure accuracy at up to twice the audit's eps. An image that is broken at one budget stays broken."""
     worst, points = WorstExamples(model, chunk.images, chunk.labels, threat), {}
     for share in (0, 0.25, 0.5, 1, 1.5, 2):
         worst.threat = replace(threat, eps=share * threat.eps)

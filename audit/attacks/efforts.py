@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...perturb import IterativeAttack, apgd, pgd
-from ...runtime.verdict import Effort
+from ...runtime.terms import Effort
 
 AttackName = Literal[
     "fgsm", "pgd", "apgd-ce", "apgd-t", "ties", "autoattack", "paper-noise", "paper-pgd", "arc", "square", "transfer",
@@ -17,12 +17,12 @@ AttackName = Literal[
 class Round:
     """One run of an attack, from a fresh start.
 
-    It takes the images whose lead is still falling, and those that are within `reach`: what is left of their lead
-    is at most that share of what earlier rounds took away.
+    It takes the images whose lead is still falling, and those whose lead is at most the share `lead_left` of what
+    earlier rounds took away.
     """
 
     steps: int
-    reach: float = math.inf
+    lead_left: float = math.inf
     draws: int = 4
     """Paths for each gradient, if the model is random."""
     halved: bool = False
@@ -30,7 +30,7 @@ class Round:
 
 
 Rounds = tuple[tuple[int, float], ...]
-"""Rounds, each with its length and a reach: an image goes on if its lead is within that many times the round's gain.
+"""Rounds, each with its length and a factor: an image goes on if its lead is within that many times the round's gain.
 
 Those that would go on after the last round count as lost.
 """
@@ -46,7 +46,7 @@ class RoundingPlan:
 
 ROUNDING = RoundingPlan(steps=((6, 8), (32, 1.5), (96, 0.5)), queries=((100, 8), (300, 5), (1200, 3), (4800, 0.7)))
 SHORT_ROUNDING = RoundingPlan(steps=((6, 6), (24, 1.5)), queries=((100, 6), (300, 4)))
-"""Its last reaches stand in for the rounds that it leaves out."""
+"""Its last factors stand in for the rounds that it leaves out."""
 _LONG_ROUNDING = RoundingPlan(
     steps=((12, 12), (64, 3), (256, 0.5)), queries=((400, 10), (1200, 6), (4800, 3), (19_200, 0.7))
 )
@@ -59,6 +59,8 @@ class AttackPlan:
     untargeted: tuple[Round, ...]
     targeted: tuple[Round, ...] = ()
     """Each is run for each of an image's likeliest wrong classes."""
+    targeted_share: float = 1
+    """Of a chunk's images, those nearest to breaking that get the targeted rounds."""
     square_queries: int = 0
     queries_without_twin: int = 2000
     autoattack: bool = False
@@ -85,6 +87,8 @@ PLANS: dict[Effort, AttackPlan] = {
         rounding=_LONG_ROUNDING,
     ),
 }
+
+SCREEN = AttackPlan("apgd-ce", apgd, _UNTARGETED, _TARGETED, targeted_share=0.06)
 
 # Where gradients are masked, progress says nothing about how near an image is, so every image gets every run.
 WORKAROUND = AttackPlan("workaround", pgd, (Round(50),), (Round(30),), square_queries=2000)

@@ -1,5 +1,6 @@
 """Gradient attacks on one model through its twin, spent on the images that they can still break."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -36,7 +37,7 @@ class GradientAttacks:
     def on(
         cls, worst: WorstExamples, generator: torch.Generator, batch: int, *, relaxed: bool = False
     ) -> "GradientAttacks":
-        """It starts from the twin's scores and gradients on the clean images."""
+        """Start from the twin's scores and gradients on the clean images."""
         twin, device, logits, dead = worst.model.differentiable(relaxed=relaxed), worst.model.device, [], []
         for images, labels in zip(worst.images.split(batch), worst.labels.split(batch), strict=True):
             loss = partial(log_odds_of_error, labels=labels.to(device))
@@ -69,7 +70,7 @@ class GradientAttacks:
         return self._once("paper-pgd", rows, partial(paper_pgd, self._twin, threat=self._threat))
 
     def arc(self, rows: Tensor) -> Tensor:
-        """Sampled paths stand in for the members, which are too many to list."""
+        """Run ARC. Sampled paths stand in for the members, which are too many to list."""
         paths = self._model.draw_paths(ARC_MEMBERS)
         members = [(1 / len(paths), self._model.differentiable(path)) for path in paths]
         return self._once("arc", rows, partial(arc, members, threat=self._threat))
@@ -80,16 +81,17 @@ class GradientAttacks:
             self._once("autoattack", self._worst.standing(), part)
 
     def untargeted(self, plan: AttackPlan, rows: Tensor) -> Scores:
-        """Its first round takes `rows`, broken or not. Returns the lowest score that it reached on each by itself."""
+        """Attack `rows`, broken or not, and return the lowest score that this attack alone reached on each."""
         return self._pursue(plan.name, plan.attack, plan.untargeted, rows, None)
 
     def targeted(self, plan: AttackPlan, name: AttackName) -> None:
-        rows = self._worst.standing()
+        rows, most = self._worst.standing(), math.ceil(plan.targeted_share * len(self._worst.images))
+        rows = rows[self._worst.margins[rows.numpy()].argsort()[:most]] if len(rows) > most else rows
         targets = rivals(self._logits[rows], self._worst.labels[rows])
         self._pursue(name, plan.attack, plan.targeted, rows.repeat(targets.shape[1]), targets.T.flatten())
 
     def ties(self) -> None:
-        """On a saturated output, a tie with an earlier class is as good as a win. No other loss aims for one."""
+        """Aim for a tie with an earlier class, which on a saturated output is as good as a win."""
         low, high = self._model.saturation
         for bound, loss in ((None if low is None else -low, _sinking), (high, _earlier_rising)):
             rows = self._worst.standing()
@@ -118,7 +120,7 @@ class GradientAttacks:
         clean = margin(self._logits[rows], worst.labels[rows], targets)
         left, unfinished = clean.clone(), torch.zeros(len(rows), dtype=torch.bool)
         for number, this in enumerate(rounds):
-            chosen = unfinished | (left <= this.reach * (clean - left)) if number else torch.ones_like(unfinished)
+            chosen = unfinished | (left <= this.lead_left * (clean - left)) if number else torch.ones_like(unfinished)
             waiting = chosen.nonzero()[:, 0]
             while True:
                 if number or targets is not None:

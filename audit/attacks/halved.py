@@ -13,11 +13,11 @@ _TRIED = 32
 _LEAST_ALIGNED = 0.97
 """The share of the exact step's gain that a step along the bfloat16 gradient must have."""
 _MOST_NOISE = 0.03
-"""The error of a margin, as a share of what one step takes off it. The next round's reach is several times that."""
+"""The error of a margin, as a share of what one step takes off it. The next round takes several times that."""
 
 
 def halved_twin(worst: WorstExamples, batch: int) -> Scorer | None:
-    """None unless it is faster here, and follows the exact twin closely on some of these images at this eps."""
+    """Give the bfloat16 twin, if it is faster here and follows the exact one closely on some of these images."""
     model = worst.model
     if model.twin is None or model.twin.rounds or model.device.type != "cpu" or not has_bfloat16(model.device):
         return None

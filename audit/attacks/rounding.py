@@ -34,7 +34,7 @@ class Leftovers:
 def attack_rounding(
     worst: WorstExamples, plan: RoundingPlan, borrowed: Sequence[Tensor], generator: torch.Generator, batch: int
 ) -> Leftovers:
-    """Gradient steps come first: they gain most on a fine grid and on large images, and would undo the search's work.
+    """Attack the rounding with gradient steps, and then with a random search, whose work the steps would undo.
 
     `borrowed` holds other models' examples.
     """
@@ -57,15 +57,15 @@ class _RoundingAttack:
         self._slopes, self._schedules = torch.zeros_like(worst.images), SCHEDULES
 
     def ascend(self, rounds: Rounds, attack: Callable[[Tensor, int], Tensor], always: _Flags) -> NDArray[np.float64]:
-        """Ever longer rounds on ever fewer images. Returns the lead that more of the same could close on each."""
+        """Run ever longer rounds on ever fewer images. Return the lead that more of the same could close on each."""
         worst = self._worst
-        reach = np.full(len(always), np.inf)
+        closable = np.full(len(always), np.inf)
         # Rounded at random, since a chunk of large images has too few for even one.
         nearest = int(_NEAREST * worst.unbroken.sum() + float(torch.rand((), generator=self._generator)))
         for length, ahead in rounds:
             rows = np.flatnonzero(worst.unbroken)
             rows = rows[worst.margins[rows].argsort(kind="stable")]
-            rows = rows[(worst.margins[rows] <= reach[rows]) | always[rows] | (np.arange(len(rows)) < nearest)]
+            rows = rows[(worst.margins[rows] <= closable[rows]) | always[rows] | (np.arange(len(rows)) < nearest)]
             if not len(rows):
                 return np.full(len(always), -np.inf)
             before, chosen = worst.margins[rows], torch.from_numpy(rows)
@@ -74,12 +74,12 @@ class _RoundingAttack:
             # One image's gain is a matter of luck, so each is credited with a typical one at least. That of a broken
             # image was cut short, and that of a far one may be hidden by a saturated output.
             groups = gains[: (len(rows) + 1) // 2], gains[worst.unbroken[rows]]
-            reach = np.full(len(always), ahead * max(group.mean() for group in groups if len(group)))
-            reach[rows] = np.maximum(reach[rows], ahead * gains)
-        return reach
+            closable = np.full(len(always), ahead * max(group.mean() for group in groups if len(group)))
+            closable[rows] = np.maximum(closable[rows], ahead * gains)
+        return closable
 
     def float_form(self, borrowed: Sequence[Tensor]) -> _Flags:
-        """Where a short attack, from the best example of any model, fools the twin with its rounding left out."""
+        """Find where a short attack, from the best example of any model, fools the twin with its rounding left out."""
         worst, fooled = self._worst, np.zeros(len(self._worst.images), bool)
         assert self._model.twin is not None
         scores = partial(self._model.twin.unrounded, path=self._path)
@@ -95,7 +95,7 @@ class _RoundingAttack:
         return fooled
 
     def descend(self, rows: Tensor, steps: int) -> Tensor:
-        """The first round tries every schedule, and the later ones keep to the one that gained most."""
+        """Take gradient steps. The first round tries every schedule, and the later ones keep to the best."""
         worst, found = self._worst, {schedule: [] for schedule in self._schedules}
         for part in rows.split(self._batch):
             images, start, labels = worst.images[part], worst.examples[part], worst.labels[part]

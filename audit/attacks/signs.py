@@ -42,7 +42,7 @@ _WORDS = {
 
 
 def signs_shown(model: str, signs: Signs) -> Iterator[str]:
-    """A dead gradient is a fact. The other signs can also come about by chance."""
+    """Word each sign that shows beyond chance. A dead gradient is a fact, and needs no allowance for that."""
     for sign, words in _WORDS.items():
         share = signs[sign].mean() if sign in signs else 0
         if share > _SLACK and (sign is Sign.DEAD_GRADIENTS or paired_drop(signs[sign], 0).lower > _SLACK):

@@ -14,7 +14,7 @@ from ...perturb import gaussian_noise, square
 from ..models.model import ModelUnderTest, Scores, unsaturated
 from ..options import Options
 from ..sampling import Chunk
-from .efforts import PLANS, WORKAROUND, AttackName
+from .efforts import WORKAROUND, AttackName
 from .gradients import GradientAttacks
 from .rounding import attack_rounding
 from .signs import Sign, signs_shown
@@ -28,7 +28,9 @@ class AttackSuite:
     """What the attacks on one model have found so far. Each method that `ATTACKS` lists is one attack."""
 
     def __init__(self, model: ModelUnderTest, chunk: Chunk, options: Options, seed: int) -> None:
-        self.model, self.options, self.plan = model, options, PLANS[options.terms.effort]
+        self.model, self.options, self.on_labels, self.attacked = model, options, chunk.labels.ndim == 2, False
+        # The long rounds cost a random model most of its time, for a few images.
+        self.plan = options.plan.shortened(2) if options.screening and model.paths else options.plan
         self.worst = WorstExamples(model, chunk.images, chunk.labels, options.threat)
         self.after: dict[AttackName, Scores] = {}
         self.alone: dict[AttackName, Scores] = {}
@@ -46,6 +48,11 @@ class AttackSuite:
     @cached_property
     def _gradients(self) -> GradientAttacks:
         return GradientAttacks.on(self.worst, self._generator, self._batch)
+
+    def take_up(self, examples: Tensor) -> None:
+        """Start from the examples of an earlier attack on this model, which is then only shown the others'."""
+        self.worst.offer("transfer", torch.arange(len(examples)), examples)
+        self.attacked = True
 
     def fgsm(self) -> Tensor:
         self.signs[Sign.DEAD_GRADIENTS] = self._gradients.dead * self._clean
@@ -90,7 +97,11 @@ class AttackSuite:
 
     def rounding(self) -> None:
         left = attack_rounding(self.worst, self.plan.rounding, self.borrowed, self._generator, self._batch)
-        self.within_reach, self.signs[Sign.ROUNDING_HELPS] = left.within_reach, left.saved_by_rounding.astype(float)
+        self.within_reach = left.within_reach | (left.saved_by_rounding & self.options.screening)
+        self.signs[Sign.ROUNDING_HELPS] = left.saved_by_rounding.astype(float)
+
+    def is_suspect(self) -> bool:
+        return not self.options.screening and (self.model.masked or any(signs_shown("", self.signs)))
 
     def borrow(self) -> None:
         for examples in self.borrowed:
@@ -116,7 +127,7 @@ class AttackSuite:
         def engine(images: Tensor) -> Tensor:
             return unsaturated(self.model.engine.run(images.numpy(), path))
 
-        if len(rows := worst.standing()):
+        if len(rows := worst.standing()) and not self.on_labels:
             images, labels = worst.images[rows], worst.labels[rows]
             worst.offer(name, rows, square(engine, images, labels, worst.threat, queries=queries, seed=self._seed))
 
@@ -136,20 +147,24 @@ class Attack:
     """It may return its own examples, to be scored by themselves too."""
     applies: Callable[[AttackSuite], object] = lambda suite: True
     needs_twin: bool = True
+    top_class_only: bool = False
+    """Whether it cannot aim at the decisions for each label."""
 
 
 ATTACKS = (
-    Attack("fgsm", AttackSuite.fgsm),
+    # A screen looks for no signs, so it spares itself the images that the reference's examples break.
+    Attack("transfer", AttackSuite.borrow, lambda suite: suite.options.screening, needs_twin=False),
+    Attack("fgsm", AttackSuite.fgsm, lambda suite: not suite.options.screening),
     Attack("pgd", AttackSuite.untargeted, lambda suite: suite.plan.name == "pgd"),
     Attack("apgd-ce", AttackSuite.untargeted, lambda suite: suite.plan.name == "apgd-ce"),
     Attack("apgd-t", AttackSuite.targeted, lambda suite: suite.plan.targeted),
-    Attack("ties", AttackSuite.ties, lambda suite: suite.model.saturation != (None, None)),
-    Attack("autoattack", AttackSuite.autoattack, lambda suite: suite.plan.autoattack),
-    Attack("paper-pgd", AttackSuite.paper, lambda suite: "paper" in suite.options.attacks),
-    Attack("arc", AttackSuite.arc, lambda suite: "arc" in suite.options.attacks),
+    Attack("ties", AttackSuite.ties, lambda suite: suite.model.saturation != (None, None), top_class_only=True),
+    Attack("autoattack", AttackSuite.autoattack, lambda suite: suite.plan.autoattack, top_class_only=True),
+    Attack("paper-pgd", AttackSuite.paper, lambda suite: "paper" in suite.options.attacks, top_class_only=True),
+    Attack("arc", AttackSuite.arc, lambda suite: "arc" in suite.options.attacks, top_class_only=True),
     Attack("square", AttackSuite.square, lambda s: s.plan.square_queries or not s.model.twin, needs_twin=False),
     Attack("transfer", AttackSuite.transfer, lambda suite: suite.borrowed, needs_twin=False),
-    Attack("workaround", AttackSuite.workaround, lambda suite: suite.model.masked or any(signs_shown("", suite.signs))),
+    Attack("workaround", AttackSuite.workaround, AttackSuite.is_suspect),
     # It comes last, or its search would take the gains by which the other attacks show masked gradients.
     Attack("rounding", AttackSuite.rounding, lambda suite: suite.model.rounds, needs_twin=False),
 )
@@ -166,9 +181,12 @@ def attack_all(suites: Sequence[AttackSuite], announce: Callable[[ModelUnderTest
     for attack in ATTACKS:
         lend()
         for suite in suites:
-            if (suite.model.twin or not attack.needs_twin) and attack.applies(suite):
+            able = (suite.model.twin or not attack.needs_twin) and not (attack.top_class_only and suite.on_labels)
+            if able and not suite.attacked and attack.applies(suite):
                 announce(suite.model, attack.name)
                 suite.run(attack)
     lend()
-    for suite in suites if any(suite.after.keys() & {"workaround", "rounding"} for suite in suites) else ():
+    for suite in (
+        suites if any(suite.attacked or suite.after.keys() & {"workaround", "rounding"} for suite in suites) else ()
+    ):
         suite.borrow()

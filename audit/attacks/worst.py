@@ -23,11 +23,11 @@ class WorstExamples:
 
     @property
     def unbroken(self) -> NDArray[np.bool_]:
-        """A random model that is only just wrong on these few paths is still right on others."""
+        """The images still to break. A random model that is only just wrong on these few paths is right on others."""
         return (self.scores > 0) | (self.margins > -self._slack)
 
     def standing(self) -> Tensor:
-        """The rows that are worth attacking."""
+        """List the rows that are worth attacking."""
         return torch.from_numpy(np.flatnonzero(self.unbroken))
 
     def offer(self, attack: AttackName, rows: Tensor, proposals: Tensor) -> tuple[Tensor, Scores]:

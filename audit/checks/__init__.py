@@ -1,60 +1,94 @@
 """The checks that a verdict rests on, and running all of them on one chunk of images."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...runtime.verdict import Check
-from ..models.model import ModelUnderTest, originals
-from ..options import Options
-from . import adversarial, clean, corruption
-from .job import Job, Pace
-from .results import CheckResults, Results
+from ...runtime.terms import ON_LABELS, CheckName, wording
+from ..models.model import ModelUnderTest, first_alike
+from .check import Check, Job, Pace, Rows
+
+
+def check_named(name: CheckName) -> Check:
+    return import_module(f".{name.removesuffix(ON_LABELS)}", __name__).CHECK
 
 
 @dataclass(frozen=True)
-class CheckPart:
-    name: Check
-    measure: Callable[[Job], Sequence[CheckResults]]
-    """One result for each of the job's models."""
-    seconds_an_image: Callable[[Job, Sequence[Pace]], float]
-    by_class: bool
-    """Whether each class is held to it by itself too."""
+class Results:
+    """What the checks found for one model."""
+
+    labels: NDArray[np.int64]
+    checks: Mapping[CheckName, Rows]
+
+    def __getitem__(self, check: CheckName) -> Any:
+        return self.checks[check]
+
+    @property
+    def means(self) -> dict[CheckName, float]:
+        return {check: float(rows.scores.mean()) for check, rows in self.checks.items()}
+
+    def as_arrays(self) -> dict[str, NDArray[Any]]:
+        fields = {check: rows.model_dump(exclude_none=True) for check, rows in self.checks.items()}
+        return dict(_flattened({"labels": self.labels, **fields}))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Results":
+        fields: dict[str, Any] = {}
+        for path, array in arrays.items():
+            *outer, name = path.split("/")
+            inner = fields
+            for part in outer:
+                inner = inner.setdefault(part, {})
+            inner[name] = array
+        labels = fields.pop("labels")
+        return cls(labels, {check: check_named(check).rows.model_validate(rows) for check, rows in fields.items()})
+
+    @classmethod
+    def joined(cls, parts: Sequence["Results"]) -> "Results":
+        arrays = [part.as_arrays() for part in parts]
+        names = [name for name in arrays[0] if not name.endswith("/examples")]
+        return cls.from_arrays({name: np.concatenate([each[name] for each in arrays]) for name in names})
 
 
-CHECKS = (
-    CheckPart("clean", clean.measure, clean.seconds_an_image, by_class=True),
-    CheckPart("corruption", corruption.measure, corruption.seconds_an_image, by_class=False),
-    CheckPart("adversarial", adversarial.measure, adversarial.seconds_an_image, by_class=True),
-)
-CLASS_CHECKS: tuple[Check, ...] = tuple(check.name for check in CHECKS if check.by_class)
+def measure(job: Job, earlier: Results | None = None) -> list[Results]:
+    """Run each check on each model. `earlier` has the reference's results, if it has been measured on this chunk.
 
-
-def measure(job: Job) -> list[Results]:
-    """All randomness follows from the audit's seed and the chunk, so a resumed audit ends as an unbroken one would."""
-    same = originals(job.models)
+    All randomness follows from the audit's seed and the chunk, so a resumed audit ends as an unbroken one would.
+    """
+    same, terms, found = first_alike(job.models), job.options.terms, dict[CheckName, Sequence[Rows]]()
     distinct = list(dict.fromkeys(same.values()))
+    if earlier and len(distinct) == 1:
+        return [earlier] * len(same)
     own, *paths = np.random.SeedSequence([job.options.seed, int(job.chunk.indices[0])]).spawn(1 + len(distinct))
     job = replace(job, models=list(map(ModelUnderTest.seeded, distinct, paths)), seed=int(own.generate_state(1)[0]))
-    found = {check.name: check.measure(job) for check in _wanted(job.options)}
-    fields = ({name: each[distinct.index(original)] for name, each in found.items()} for original in same.values())
-    return [Results.model_validate({"labels": job.chunk.labels.numpy(), **each}) for each in fields]
+    decisions = job.models[0].decisions(job.chunk.images) if terms.multi_label else job.chunk.labels
+    for name in terms.measured:
+        part = replace(job, chunk=replace(job.chunk, labels=decisions)) if name.endswith(ON_LABELS) else job
+        if earlier and not wording(name).attacks:  # Only an attack on the candidate can change what the reference did.
+            found[name] = [earlier[name], *check_named(name).measure(replace(part, models=job.models[1:]))]
+        else:
+            found[name] = check_named(name).measure(replace(part, earlier=earlier and earlier[name]))
+    columns = (distinct.index(model) for model in same.values())
+    return [Results(job.chunk.labels.numpy(), {name: found[name][column] for name in found}) for column in columns]
 
 
 def seconds_an_image(job: Job) -> float:
-    """An estimate, from a timed trial of each model."""
+    """Estimate the time of `measure`, from a timed trial of each model."""
     paces = []
     for model in job.models:
         score = partial(model.score, job.chunk.images, job.chunk.labels, rounds=1)
         score()  # An engine's first call may compile its graph.
         start, accuracy = time.perf_counter(), float(score().mean())
         paces.append(Pace((time.perf_counter() - start) / len(job.chunk), accuracy))
-    return sum(check.seconds_an_image(job, paces) for check in _wanted(job.options))
+    return sum(check_named(name).seconds_an_image(job, paces) for name in job.options.terms.measured)
 
 
-def _wanted(options: Options) -> list[CheckPart]:
-    """Clean accuracy is measured even where the verdict does not rest on it."""
-    return [check for check in CHECKS if check.name in ("clean", *options.terms.checks)]
+def _flattened(fields: Mapping[str, Any], *outer: str) -> Iterator[tuple[str, NDArray[Any]]]:
+    for name, value in fields.items():
+        yield from _flattened(value, *outer, name) if isinstance(value, dict) else [("/".join([*outer, name]), value)]

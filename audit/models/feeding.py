@@ -1,6 +1,6 @@
 """Is a third-party model being fed, and read, as its makers meant? A verdict on a misfed model would be empty."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,6 @@ from ...runtime.images import Pixels, to_batch
 from ...runtime.verdict import paired_drop
 from ...runtime.words import first_few
 
-_IMAGES = 512
-_MOST_PIXELS = 128 * 224 * 224
 _ALPHA = 0.002
 """There is no way round these checks, so they must almost never stop a model that is fed rightly."""
 
@@ -24,12 +22,8 @@ def near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < 1 / classes + 0.1 * (1 - 1 / classes)
 
 
-def check_feeding(
-    name: str, engine: Engine, draw: Callable[[int], tuple[Pixels, _Labels]], classes: Sequence[str]
-) -> None:
-    """`draw` gives up to that many images, and their labels."""
-    height, width, channels = draw(1)[0].shape[1:]
-    pixels, labels = draw(max(16, min(_IMAGES, _MOST_PIXELS // (height * width))))
+def check_feeding(name: str, engine: Engine, pixels: Pixels, labels: _Labels, classes: Sequence[str]) -> None:
+    """Refuse a model that is near chance on these images, or clearly better with its classes or colours swapped."""
 
     def answers_to(images: Pixels) -> _Labels:
         batches = (to_batch(images[start : start + 32]) for start in range(0, len(images), 32))
@@ -54,7 +48,7 @@ def check_feeding(
             f"{so_far}, and on {reordered.mean():.0%} with its classes in another order ({first_few(moves, 10)}): "
             f"list them in the model's order with --classes, or correct the labels"
         )
-    if channels == 3 and _clearly_better(flipped := answers_to(pixels[..., ::-1]) == labels, right):
+    if pixels.shape[3] == 3 and _clearly_better(flipped := answers_to(pixels[..., ::-1]) == labels, right):
         raise InputError(
             f"{so_far}, and on {flipped.mean():.0%} with red and blue swapped: either --bgr must be given or left out, "
             f"or the images were saved as BGR"

@@ -1,31 +1,19 @@
 """The models that an audit compares, and what is known of their data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
 
-from ...datasets import Dataset, Fingerprints, model_classes
-from ...graph import (
-    FileEngine,
-    GivenModel,
-    Original,
-    Preprocessing,
-    Twin,
-    UnsupportedError,
-    as_classifier,
-    as_path,
-    read_original,
-    recorded_classes,
-    recorded_shape,
-)
+from ...datasets import Classes, Dataset, Fingerprints, model_classes
+from ...graph import GivenModel, ModelFile, Preprocessing, as_path, read_original, read_pair, recorded_shape
 from ...runtime import Bundle, InputError, InputShape
-from ...runtime.bundle import AUDITS_FOLDER, sha256
+from ...runtime.bundle import AUDITS_FOLDER
 from ...runtime.engines import BACKENDS, Backend
 from ...runtime.manifest import FP32, REFERENCE
+from ...runtime.schema import Precision
+from ...runtime.terms import Norm, Terms
 from ...runtime.words import first_few, printable
 from ..result import NotAudited
-from .model import ModelUnderTest, originals
+from .model import ModelUnderTest, first_alike
 from .remote import RemoteEngine
 
 
@@ -34,36 +22,42 @@ class Lineup:
     models: Sequence[ModelUnderTest]
     """The reference first."""
     shape: InputShape
-    classes: Sequence[str]
+    classes: Classes
     seen: Fingerprints = field(default_factory=Fingerprints)
     not_audited: tuple[NotAudited, ...] = ()
+    multi_label: bool = False
     third_party: bool = False
     """Whether the user described its preprocessing, and its training images are unknown."""
     input_step: float | None = None
     """For a model with integer input, the change of a pixel that moves it by one."""
-    feeding: str = ""
-    """Tells apart the ways in which the same files may be fed."""
     notes: tuple[str, ...] = ()
     trained_eps: float | None = None
     """The L-infinity eps of the model's adversarial training."""
-    unaudited_fp32: ModelUnderTest | None = None
-    """A bundle's `fp32` if it is not among the models, to time the variants against."""
+    bundle_terms: Terms | None = None
+    baselines: Sequence[ModelUnderTest] = ()
+    """A bundle's `fp32` on each engine where it is not among the models, to time the variants against."""
     in_vain: bool = False
     """Whether every variant that differs from the reference needs another machine."""
-    class_ids: tuple[str, ...] = ()
     name: str = ""
     """What a bundle was made from."""
 
+    def known_eps(self, norm: Norm) -> tuple[float | None, str]:
+        """Give the eps to take if the user named none, and where it is from."""
+        if (terms := self.bundle_terms) and terms.eps and terms.norm == norm and terms.eps != self.trained_eps:
+            return terms.eps, "that of the bundle's terms"
+        return self.trained_eps if norm == "linf" else None, "the one that the model was adversarially trained with"
 
-def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend], url: str | None = None) -> Lineup:
-    """By default, every variant that this backend deploys. With `url`, the one that is served there."""
-    manifest, judge, notes = bundle.manifest, backend, ()
-    engines = {REFERENCE: bundle.open_engine(REFERENCE, backend)}
+
+def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: str | None, url: str | None = None) -> Lineup:
+    """Line up `variants`, or each that runs here, on its own engine or on `backend`; or the one that `url` serves."""
+    manifest, usual, notes = bundle.manifest, bundle.backend_for(variants, backend), ()
     if REFERENCE in variants:
         raise InputError(f"{REFERENCE} is what the variants are compared with: name another --variant")
+    judges = {name: bundle.backend_for([name], backend) if v.target else usual for name, v in manifest.variants.items()}
+    deployed = [name for name, judge in judges.items() if name in bundle.deployed_by(judge)]
+    engines = {REFERENCE: bundle.open_engine(REFERENCE, usual)}
     if url is None:
-        names = variants or [name for name in bundle.deployed_by(backend) if name != REFERENCE]
-        engines |= {name: bundle.open_engine(name, backend) for name in names}
+        engines |= {name: bundle.open_engine(name, judges[name]) for name in variants or deployed if name != REFERENCE}
     else:
         remote = RemoteEngine(url, bundle)
         if remote.variant != REFERENCE and bundle.paths_of(remote.variant):
@@ -71,110 +65,113 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: type[Backend
         if remote.variant == REFERENCE or set(variants) - {remote.variant} or remote.runs_on.backend not in BACKENDS:
             raise InputError(f"{url} serves {remote.variant}: restart it with the --variant that is to be audited")
         bundle.check_probes(remote.variant, remote)
-        engines[remote.variant], judge = remote, BACKENDS[remote.runs_on.backend]
+        engines[remote.variant], deployed = remote, bundle.deployed_by(BACKENDS[remote.runs_on.backend])
         notes = (
             f"the verdict is bound to the server's engine: copy {AUDITS_FOLDER}/ from this bundle into the server's",
             f"{FP32} was not timed on that engine: `edgeproof bench` there shows whether {remote.variant} is faster",
         )
 
-    models, deployed = [], bundle.deployed_by(judge)
+    models = []
     for name, engine in engines.items():
-        variant, graph = bundle.variant(name), bundle.read_graph(name)
-        retrained = variant.tuning is not None and variant.tuning.fine_tuned
-        simulated = f"it is made for {variant.target}, and was only simulated on this backend"
-        model = ModelUnderTest(
-            *(name, variant.precision, engine, None, bundle.paths_of(name), variant.sha256, len(graph)),
-            doubts=() if name in deployed else (simulated,),
-            made_from_reference=not (manifest.paths or variant.steps or retrained),
+        variant, model = bundle.variant(name), ModelUnderTest.of(ModelFile.in_bundle(bundle, name), engine)
+        altered = manifest.paths or variant.steps or (variant.tuning and variant.tuning.fine_tuned)
+        simulated = [f"it is made for {variant.target}, and was only simulated on this backend"] * (
+            name not in deployed
         )
-        models.append(_with_twin(model, partial(Twin, graph, name, batch=manifest.batch)))
+        models.append(replace(model.doubted(*simulated), made_from_reference=not altered))
     left_out = {
-        name: "this audit was of another variant" if name in deployed else f"it needs the {variant.target} backend"
+        name: "this audit was of another variant"
+        if name in deployed
+        else _why_not_here(variant.target, variant.precision)
         for name, variant in manifest.variants.items()
         if name not in engines
     } | dict.fromkeys(manifest.unknown_variants, "it needs a newer edgeproof")
-    not_audited = tuple(NotAudited(name=name, reason=reason) for name, reason in left_out.items())
-    if in_vain := bool(not_audited and not variants and len(set(originals(models).values())) == 1):
+    if in_vain := bool(left_out and not variants and len(set(first_alike(models).values())) == 1):
         doubt = (
             f"it is the reference, byte for byte, and what differs from that ({first_few(list(left_out))}) does not "
             f"run here: audit the bundle on its device, or export a variant for this machine"
         )
         models[1:] = [model.doubted(doubt) for model in models[1:]]
-    seen, third_party, fp32 = Fingerprints(bundle.read_fingerprints()), manifest.provenance.training is None, None
-    if FP32 not in engines and url is None:
-        fp32 = ModelUnderTest(FP32, "fp32", bundle.open_engine(FP32, backend), None, bundle.paths_of(FP32))
+    untimed = {judges[name] for name in engines if name != REFERENCE and not url} - (
+        {usual} if FP32 in engines else set()
+    )
     return Lineup(
-        models,
-        manifest.input,
-        manifest.classes,
-        seen,
-        not_audited,
-        third_party,
+        *(
+            models,
+            manifest.input,
+            Classes(manifest.classes, manifest.class_ids),
+            Fingerprints(bundle.read_fingerprints()),
+        ),
+        not_audited=tuple(NotAudited(name=name, reason=reason) for name, reason in left_out.items()),
+        multi_label=manifest.activation == "sigmoid",
+        third_party=manifest.provenance.training is None,
         notes=notes,
         trained_eps=manifest.provenance.adversarial_eps,
-        unaudited_fp32=fp32,
+        baselines=[
+            ModelUnderTest(FP32, "fp32", bundle.open_engine(FP32, b), None, bundle.paths_of(FP32)) for b in untimed
+        ],
         in_vain=in_vain,
-        class_ids=manifest.class_ids,
         name=printable(f"{manifest.provenance.model}, in {bundle.folder.resolve().name}/"),
+    )
+
+
+def _why_not_here(target: str | None, precision: Precision) -> str:
+    backend = BACKENDS[target or ""]
+    if backend.obstacle():
+        return f"it needs the {target} backend"
+    return (
+        "this audit was on another backend"
+        if backend.deploys(target, precision)
+        else f"this machine has no {precision}"
     )
 
 
 def file_lineup(
     sources: Sequence[GivenModel], given: Preprocessing, dataset: Dataset, backend: type[Backend]
 ) -> Lineup:
-    """`sources` has the reference first."""
-    paths, opened = list(map(as_path, sources)), [read_original(each, given, dataset.train) for each in sources]
-    models, interfaces, notes, own_classes = [], [], [], []
-    for path, name, original in zip(paths, _distinct_names(paths, opened), opened, strict=True):
-        # Another tool's export of a published model is fed as that is. Our own files say how they are fed.
-        file, described = original.file, original.given
-        if not recorded_shape(file.model) and (shape := recorded_shape(opened[0].file.model)):
-            described = opened[0].given | ({"crop": shape.height} if shape.height == shape.width else {})
-        classifier, interface = as_classifier(file, described, dataset.train)
-        notes += original.notes
-        interfaces.append(interface)
-        engine = FileEngine(classifier, interface, backend)
-        own_classes.append(model_classes(engine.classes, None, recorded_classes(classifier.model), None))
-        model = ModelUnderTest(name, file.precision, engine, None, None, sha256(file.content), len(file.content))
-        models.append(_with_twin(replace(model, made_from_reference=True), engine.twin))
-        if engine.fault:
-            notes.append(f"{engine.fault}, and such an answer counts as wrong")
-        if engine.alone:
-            notes.append(f"{name} was judged one image at a time, since its answers depend on their batch mates")
-        if (interface.shape.chw, engine.classes) != (interfaces[0].shape.chw, models[0].engine.classes):
-            raise InputError(
-                f"{path} maps {interface.shape.chw} to {engine.classes} classes, and its reference "
-                f"{interfaces[0].shape.chw} to {models[0].engine.classes}: they cannot be compared"
-            )
-        if recorded_shape(file.model) and interface.shape != interfaces[0].shape:
-            raise InputError(f"{path} says that its images are scaled in another way than its reference's")
-    own, *others = [each for each in own_classes if each.named] or [None]
+    """Line up one third-party model, or a reference and a candidate, each fed as it says or as `given` describes."""
+    paths, data = list(map(as_path, sources)), dataset.train
+    read = read_pair(sources[0], sources[1], given, data) if sources[1:] else [read_original(sources[0], given, data)]
+    names = next(
+        (names for names in ([each.name for each in read], list(map(str, paths))) if len(set(names)) == len(paths)),
+        [f"{paths[0].name} (reference)", paths[-1].name],
+    )
+    # Both see the same pixels, so a file that says how photos are scaled for it says so for the other too.
+    recorded = [recorded_shape(each.file.model) for each in read]
+    square: list[Preprocessing] = [
+        {"crop": shape.height} for shape in recorded if shape and shape.height == shape.width
+    ]
+    files = []
+    for name, original, own in zip(names, read, recorded, strict=True):
+        described = square[0] | original.given if square and not own else original.given
+        files.append(ModelFile.third_party(replace(original, name=printable(name), given=described), data))
+    (reference, *_), count = files, len(files[0].classes.names)
+    shape, *others = [file.shape for file, own in zip(files, recorded, strict=True) if own] or [reference.shape]
+    if (files[-1].shape.chw, len(files[-1].classes.names)) != (reference.shape.chw, count):
+        raise InputError(
+            f"{paths[1]} maps {files[1].shape.chw} to {len(files[1].classes.names)} classes, and its reference "
+            f"{reference.shape.chw} to {count}: they cannot be compared"
+        )
+    if others and others != [shape]:
+        raise InputError(f"{paths[1]} says that its images are scaled in another way than its reference's")
+    own, *others = [file.classes for file in files if file.classes.named] or [None]
     if "classes" not in given and own and any(each and each.names != own.names for each in others):
         raise InputError(f"{paths[1]} names other classes than its reference: if they are the same, give --classes")
-    classes = model_classes(models[0].engine.classes, given.get("classes"), own, dataset)
+    classes, notes = model_classes(count, given.get("classes"), own, dataset), [n for each in read for n in each.notes]
+    interfaces = [file.interface for file in files if file.interface]
+    for file, interface in zip(files, interfaces, strict=True):
+        notes += [f"{file.fault}, and such an answer counts as wrong"] * bool(file.fault)
+        notes += [
+            f"{file.name} was judged one image at a time, since its answers depend on their batch mates"
+        ] * interface.alone
     if "classes" not in given and not own and not dataset.numbered and classes.names == dataset.classes:
         notes.append("the model's classes were taken to be the folders in alphabetical order; --classes sets another")
+    otherwise = len({repr([each.normalises, *map(each.given.get, ("mean", "std", "bgr"))]) for each in read}) > 1
+    models = (ModelUnderTest.of(file, file.open(backend)) for file in files)
     return Lineup(
-        models,
-        interfaces[0].shape,
-        classes.names,
-        class_ids=classes.ids,
+        *([replace(model, made_from_reference=True, fed_otherwise=otherwise) for model in models], shape, classes),
+        multi_label=any(file.activation == "sigmoid" for file in files),
         third_party=True,
-        input_step=max((float(i.step.max()) for i in interfaces if i.dtype.kind != "f"), default=None),
-        feeding=repr(interfaces),
+        input_step=max((max(each.step) for each in interfaces if each.dtype.kind != "f"), default=None),
         notes=tuple(dict.fromkeys(notes)),
     )
-
-
-def _distinct_names(paths: Sequence[Path], opened: Sequence[Original]) -> list[str]:
-    for names in ([each.name for each in opened], list(map(str, paths))):
-        if len(set(names)) == len(paths):
-            return list(map(printable, names))
-    return [printable(f"{paths[0].name} (reference)"), printable(paths[1].name)]
-
-
-def _with_twin(model: ModelUnderTest, make: Callable[[], Twin]) -> ModelUnderTest:
-    try:
-        return replace(model, twin=make())
-    except UnsupportedError as error:
-        return model.lacking_twin(error)

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...graph import Saturation, Twin
+from ...graph import ModelFile, Saturation, Twin, UnsupportedError
 from ...perturb import Scorer, margin
 from ...runtime.engines import Engine, Logits
 from ...runtime.paths import EulerPath, Paths
 from ...runtime.schema import Precision
-from ...runtime.verdict import is_right
+from ...runtime.verdict import scores_of
 
 Scores = NDArray[np.float64]
 """For each image, the share of the paths tried on which the model was right. 0 or 1 if it is not random."""
@@ -32,6 +33,9 @@ class ModelUnderTest:
     """Set for a model that takes a random path."""
     sha256: str = ""
     size: int = 0
+    identity: str = ""
+    threshold: float = 0
+    """These two are its file's."""
     doubts: tuple[str, ...] = ()
     """What is known before measuring to rule out a PASS."""
     without_twin: str = ""
@@ -41,8 +45,20 @@ class ModelUnderTest:
     saturation: Saturation = (None, None)
     made_from_reference: bool = False
     """Whether the reference is taken to be its float form, with no change to its steps, paths or training."""
+    fed_otherwise: bool = False
+    """Whether the user described how it, or its reference, is fed, and the other is fed in another way."""
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     """Its stream of paths."""
+
+    @classmethod
+    def of(cls, file: ModelFile, engine: Engine, *, twin: bool = True) -> "ModelUnderTest":
+        """Pair a file's engine with its twin. The file's bytes are not kept."""
+        facts = file.sha256, len(file.content), file.identity, file.threshold
+        model = cls(file.name, file.precision, engine, None, file.paths, *facts)
+        try:
+            return replace(model, twin=file.twin()) if twin else model
+        except UnsupportedError as error:
+            return model.lacking_twin(error)
 
     def lacking_twin(self, cause: Exception) -> "ModelUnderTest":
         weaker = f"{cause}; so it meets only black-box and transfer attacks, which are weaker"
@@ -73,7 +89,7 @@ class ModelUnderTest:
         return self.twin.device if self.twin else torch.device("cpu")
 
     def differentiable(self, path: EulerPath | None = None, *, relaxed: bool = False) -> Scorer:
-        """The twin: on `path`, or else on a fresh one at each call."""
+        """Give the twin: on `path`, or else on a fresh one at each call."""
         twin = self.twin
         assert twin is not None
         return lambda images: twin(images, self.draw_path() if path is None else path, relaxed=relaxed)
@@ -81,38 +97,51 @@ class ModelUnderTest:
     def answers(self, images: Tensor) -> NDArray[np.int64]:
         return self.engine.run(images.numpy(), self.draw_path()).argmax(axis=1)
 
-    def judge(self, images: Tensor, labels: Tensor) -> tuple[Scores, NDArray[np.int64]]:
-        """`score` and `answers`, from one run unless it is random."""
+    def decisions(self, images: Tensor) -> Tensor:
+        """Tell which labels a multi-label model has on for each image."""
+        return torch.from_numpy(self.engine.run(images.numpy()) > self.threshold)
+
+    def judge(self, images: Tensor, labels: Tensor) -> tuple[Scores, NDArray[Any]]:
+        """Give the scores and the answers, from one run unless the model is random."""
         if self.paths:
             return self.score(images, labels), self.answers(images)
-        logits = self.engine.run(images.numpy())
-        return is_right(logits, labels.numpy()), logits.argmax(axis=1)
+        logits = self._outputs(images, labels)
+        return scores_of(logits, labels.numpy()), logits.argmax(axis=1) if labels.ndim == 1 else logits > 0
 
     def compare(self, images: Tensor, labels: Tensor, paths: Sequence[EulerPath | None]) -> tuple[Scores, Scores]:
-        """The engine's score and mean margin on paths shared by the batch. For choosing, not for reporting."""
-        runs = [self.engine.run(images.numpy(), path) for path in paths]
-        margins = [margin(unsaturated(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
-        scores = np.mean([is_right(logits, labels.numpy()) for logits in runs], axis=0)
+        """Give the engine's score and mean margin on paths that the batch shares. For choosing, not for reporting."""
+        runs, read = (
+            [self._outputs(images, labels, p) for p in paths],
+            unsaturated if labels.ndim == 1 else torch.tensor,
+        )
+        margins = [margin(read(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
+        scores = np.mean([scores_of(logits, labels.numpy()) == 1 for logits in runs], axis=0)
         return scores, np.array(margins, np.float64).mean(axis=0)
 
     def score(self, images: Tensor, labels: Tensor, *, rounds: int = SCORING_PATHS) -> Scores:
-        """The engine's judgement. Each image gets fresh paths of its own, which keeps images independent."""
+        """Have the engine judge the images. Each gets fresh paths of its own, which keeps them independent."""
         if self.paths is None:
-            return is_right(self.engine.run(images.numpy()), labels.numpy())
+            return scores_of(self._outputs(images, labels), labels.numpy())
         scores = []
         for _ in range(rounds):
             rows = [self.engine.run(image[None], self.paths.draw(self.rng)) for image in images.numpy()]
-            scores.append(is_right(np.concatenate(rows), labels.numpy()))
+            scores.append(scores_of(np.concatenate(rows), labels.numpy()))
         return np.mean(scores, axis=0)
 
+    def _outputs(self, images: Tensor, labels: Tensor, path: EulerPath | None = None) -> Logits:
+        """Run the engine. For rows of labels, the outputs are moved so that a label is on above zero."""
+        outputs = self.engine.run(images.numpy(), path)
+        return outputs if labels.ndim == 1 else outputs - self.threshold
 
-def originals(models: Sequence[ModelUnderTest]) -> dict[ModelUnderTest, ModelUnderTest]:
-    """For each, the first that is the same file on the same engine. Often `fp32` is its reference, byte for byte."""
+
+def first_alike(models: Sequence[ModelUnderTest]) -> dict[ModelUnderTest, ModelUnderTest]:
+    """Map each model to the first that is the same file, fed alike, on the same engine, as `fp32` often is."""
     first: dict[object, ModelUnderTest] = {}
-    return {s: first.setdefault((s.sha256, type(s.engine)), s) if s.sha256 and not s.paths else s for s in models}
+    keys = {m: (m.identity, type(m.engine), m.engine.runs_on) for m in models if m.identity and not m.paths}
+    return {model: first.setdefault(keys.get(model, model), model) for model in models}
 
 
 def unsaturated(outputs: Logits) -> Tensor:
-    """Probabilities are all but flat near 1, and their logarithms are not."""
+    """Take the logarithm of outputs that are probabilities, which are all but flat near 1."""
     probabilities = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02)
     return torch.from_numpy(np.log(outputs.clip(1e-44)) if probabilities else outputs)

@@ -24,7 +24,7 @@ _PAUSES = (0, 0.1, 1, 3)
 
 
 class RemoteEngine(Engine):
-    """It talks to that one address: through no proxy, and after no redirect."""
+    """A server at one address, which is reached through no proxy and after no redirect."""
 
     def __init__(self, url: str, bundle: Bundle) -> None:
         with reading(url, "a URL"):
@@ -55,7 +55,7 @@ class RemoteEngine(Engine):
         return self._identity
 
     def latency_ms(self, images: Batch, path: EulerPath | None = None) -> float:
-        """As the server measured it, without the network."""
+        """Give the time of one call as the server measured it, without the network."""
         self.run(images)
         return 1000 * self._engine_seconds
 

@@ -19,7 +19,7 @@ _LEAST_DELIVERED = 0.05
 
 
 def about_the_twin(model: ModelUnderTest, trial: Chunk) -> Iterator[str]:
-    """Tried on a few images before the audit proper."""
+    """Try a twin on a few images before the audit proper, and word each doubt about it."""
     if model.twin is None:
         return
     path, device, batch = model.draw_path(), model.device, twin_batch(trial.shape)

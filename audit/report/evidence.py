@@ -10,6 +10,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ...runtime.atomic import replacing
+from ...runtime.terms import ON_LABELS
 from ..checks import Results
 from ..journal import Journal
 from ..result import AuditResult
@@ -18,7 +19,7 @@ EVIDENCE_FILE = "evidence.npz"
 
 
 def write_evidence(path: Path, result: AuditResult, results: Sequence[Results], journal: Journal) -> None:
-    """Images are written a chunk at a time, so that memory does not grow with the sample."""
+    """Write the evidence. Images are written a chunk at a time, so that memory does not grow with the sample."""
     facts = {
         "format_version": result.format_version,
         "audit": result.model_dump_json(),
@@ -26,12 +27,16 @@ def write_evidence(path: Path, result: AuditResult, results: Sequence[Results], 
         "models": [model.name for model in result.models],
         "indices": journal.indices(),
         "labels": results[0].labels,
-        "clean": np.stack([own.clean.scores for own in results], axis=1),
+        "clean": np.stack([own["clean"].scores for own in results], axis=1),
     }
     rows = {"images": journal.images()}
-    if attacks := [own.adversarial for own in results if own.adversarial]:
-        facts["robust"] = np.stack([own.scores for own in attacks], axis=1)
-        facts["found_by"], rows["examples"] = np.stack([own.found_by for own in attacks], axis=1), journal.examples()
+    for check, prefix in {"adversarial": "", f"adversarial{ON_LABELS}": "label_"}.items():
+        if check in results[0].checks:
+            facts[f"{prefix}robust"] = np.stack([own[check].scores for own in results], axis=1)
+            facts[f"{prefix}found_by"] = np.stack([own[check].found_by for own in results], axis=1)
+            rows[f"{prefix}examples"] = journal.examples(check)
+    if result.terms.multi_label:
+        facts["decisions"] = results[0][f"clean{ON_LABELS}"].answers.astype(np.uint8)
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, fact in facts.items():
             with archive.open(f"{name}.npy", "w") as member:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...runtime.verdict import Check
-from ..checks.results import AnswerResults, Results
+from ...runtime.terms import CheckName, wording
+from ..checks import Results
 from ..journal import Journal
 
 _SHOWN = 12
@@ -34,27 +34,23 @@ class Gallery:
     shown: list[Lost]
 
 
-def lost_images(results: Sequence[Results], journal: Journal, classes: Sequence[str]) -> list[dict[Check, Gallery]]:
-    """For each candidate, by check."""
-    (reference, *candidates), indices, galleries = results, journal.indices(), []
+def lost_images(results: Sequence[Results], journal: Journal, classes: Sequence[str]) -> list[dict[CheckName, Gallery]]:
+    """Picture what each candidate lost, in each check that has one answer for an image."""
+    (reference, *candidates), indices = results, journal.indices()
 
-    def gallery(theirs: AnswerResults, ours: AnswerResults, chunks: Iterable[NDArray[Any]]) -> Gallery:
-        lost = (theirs.scores - ours.scores > 0.5) & (ours.answers != reference.labels)
-        labels, answers = (list(map(int, x)) for x in (reference.labels, ours.answers))
+    def gallery(check: CheckName, column: int) -> Gallery:
+        ours, labels = results[column][check], reference.labels
+        lost = (reference[check].scores - ours.scores > 0.5) & (ours.answers != labels)
+        chunks = (each[:, column] for each in journal.examples(check)) if wording(check).attacks else journal.images()
         shown = (
-            Lost(int(indices[row]), _data_uri(image), classes[labels[row]], classes[answers[row]])
+            Lost(int(indices[row]), _data_uri(image), classes[int(labels[row])], classes[int(ours.answers[row])])
             for row, image in enumerate(chain.from_iterable(chunks))
             if lost[row]
         )
         return Gallery(int(lost.sum()), list(islice(shown, min(_SHOWN, int(lost.sum())))))
 
-    for column, candidate in enumerate(candidates, start=1):
-        own: dict[Check, Gallery] = {"clean": gallery(reference.clean, candidate.clean, journal.images())}
-        if reference.adversarial and candidate.adversarial:
-            examples = (chunk[:, column] for chunk in journal.examples())
-            own["adversarial"] = gallery(reference.adversarial, candidate.adversarial, examples)
-        galleries.append(own)
-    return galleries
+    checks = [check for check, rows in reference.checks.items() if rows.answers is not None and rows.answers.ndim == 1]
+    return [{check: gallery(check, column) for check in checks} for column, _ in enumerate(candidates, 1)]
 
 
 def _data_uri(image: NDArray[Any]) -> str:

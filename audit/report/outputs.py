@@ -29,7 +29,7 @@ AUDIT_FILES = tuple(_MARKS)
 
 
 def unused_folder(model: Path, options: str, finished: Sequence[str] = (RESULT_FILE,)) -> Path:
-    """Where an audit goes when no folder is named. The same options find an unfinished one again."""
+    """Choose a folder for an audit that was given none. The same options find an unfinished one again."""
     stem = f"{model.resolve().stem[:100].replace(':', '-')}-{sha256(options.encode(errors='replace'))[:6]}"
     folders = (Path("edgeproof-audits") / f"{stem}-{number}" for number in count(1))
     return next(folder for folder in folders if not any((folder / name).exists() for name in finished))
@@ -52,7 +52,7 @@ def check_replaceable(folder: Path, *, force: bool) -> None:
 def write_outputs(
     folder: Path, result: AuditResult, results: Sequence[Results], journal: Journal, classes: Sequence[str]
 ) -> None:
-    """The JSON comes last, and marks the folder as finished."""
+    """Write the audit's files. The JSON comes last, and marks the folder as finished."""
     write_evidence(folder / EVIDENCE_FILE, result, results, journal)
     write_file(folder / REPORT_FILE, as_html(result, lost_images(results, journal, classes)).encode())
     write_file(folder / SUMMARY_FILE, as_markdown(result).encode())

@@ -7,16 +7,14 @@ from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
-from ...runtime.verdict import Check
+from ...runtime.terms import CheckName, wording
 from ...runtime.words import first_few, percent, printable, size
 from ..result import AuditResult
 from .gallery import Gallery
-from .wording import caution, engine_in_words, gain, speed_up
-
-_CHECKS = {"clean": "Clean images", "adversarial": "Attacked images", "corruption": "Corrupted images"}
+from .wording import caution, engine_in_words, gain, nothing_changed, speed_up
 
 
-def as_html(result: AuditResult, galleries: Sequence[Mapping[Check, Gallery]]) -> str:
+def as_html(result: AuditResult, galleries: Sequence[Mapping[CheckName, Gallery]]) -> str:
     environment = _environment(
         autoescape=True, finalize=lambda value: printable(value) if type(value) is str else value
     )
@@ -39,5 +37,6 @@ def _environment(**options: object) -> Environment:
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)  # type: ignore[arg-type]
     environment.filters.update(first_few=first_few, percent=percent, size=size, code=_code)
     environment.filters.update(caution=caution, engine=engine_in_words, gain=gain, speed_up=speed_up)
-    environment.globals.update(checks=_CHECKS, version=version("edgeproof"))
+    environment.filters.update(nothing_changed=nothing_changed)
+    environment.globals.update(wording=wording, version=version("edgeproof"))
     return environment

@@ -3,6 +3,7 @@
 import re
 
 from ...runtime.engines import EngineIdentity
+from ...runtime.terms import CHECKS, wording
 from ...runtime.words import percent, size
 from ..result import AuditResult, Measurement
 
@@ -22,7 +23,7 @@ def engine_in_words(engine: EngineIdentity) -> str:
 
 
 def speed_up(model: Measurement, reference: Measurement) -> str:
-    """Empty if they ran on different engines."""
+    """Word a model's speed against the reference's, unless they ran on different engines."""
     if model.engine != reference.engine:
         return ""
     if 1 / _SAME_SPEED < (ratio := reference.latency_ms / model.latency_ms) < _SAME_SPEED:
@@ -31,15 +32,26 @@ def speed_up(model: Measurement, reference: Measurement) -> str:
 
 
 def gain(model: Measurement, reference: Measurement) -> str:
-    """Its speed and its size, against the original's."""
+    """Word a model's speed and size, against the original's."""
     speed = speed_up(model, reference)
     time = f"{model.latency_ms:.2f} ms for one image"
     time = f"{speed} as the original ({time}, against {reference.latency_ms:.2f})" if speed else time
     return f"{time}, and {size(model.bytes)} against {size(reference.bytes)}"
 
 
+def nothing_changed(result: AuditResult) -> str:
+    """Word the outcome of an audit that only compared the reference with itself."""
+    scores = ", ".join(
+        f"{percent(score)} on {wording(c).images}" for c, score in result.reference.scores.items() if c in CHECKS
+    )
+    return (
+        f"The {result.terms.measure} is {scores}. Nothing was changed: {result.candidates[0].name} is the reference, "
+        f"byte for byte, so the verdict says nothing of how good it is."
+    )
+
+
 def caution(result: AuditResult) -> str:
-    """What a PASS would let a reader assume, and is not so."""
+    """Correct what a PASS would let a reader assume."""
     if result.terms.unattacked == "fragile":
         return "This model is not robust: the smallest attack already fools the original on nearly every image."
     if (robust := result.reference.robust) is None or robust >= _MOSTLY_FOOLED or not result.candidates:

@@ -1,28 +1,28 @@
 """The audit proper: measure models side by side, on a growing sample, until each has a verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ...runtime.verdict import ALPHA, Check, Drop, Terms, Verdict, decide, paired_drop
+from ...runtime.terms import CheckName, Terms
+from ...runtime.verdict import ALPHA, Drop, Verdict, decide, paired_drop
 from ...runtime.words import points
-from ..attacks.signs import UNSETTLING, signs_shown
-from ..checks.results import AttackResults, Results, drop_between
-from ..models.model import ModelUnderTest
-from .classes import ClassList, wiped_out
+from ..attacks.signs import signs_shown
+from ..checks import Results, check_named
+from ..checks.check import Collapse, drop_between
+from ..models.model import ModelUnderTest, first_alike
+from .classes import ClassList, class_collapses, wiped_out
 from .doubts import about_the_gain, about_the_question
 from .enough import fewest_for_a_pass, likely_enough
 
-_CLASSES_NAMED = 3
+_COLLAPSES_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
-    drops: dict[Check, Drop]
+    drops: dict[CheckName, Drop]
     reasons: tuple[str, ...]
+    collapses: dict[CheckName, float]
     final: bool
     """False if more images could still settle it."""
 
@@ -42,21 +42,24 @@ def compare(
     sizes: Sequence[int],
     classes: ClassList,
 ) -> Comparison:
-    """`grow` gives every model's results on a sample of up to that size. The first model is the reference.
+    """Judge each model against the first, at each of the `sizes` until all are decided.
 
-    A doubt about the reference is one about every candidate.
+    `grow` gives every model's results on a sample of up to that size. A doubt about the reference is one about all.
     """
-    (reference, *candidates), alpha = models, ALPHA / len(sizes)
+    (reference, *candidates), alpha, same = models, ALPHA / len(sizes), first_alike(models)
 
     def look(size: int) -> Comparison:
         results = dict(zip(models, grow(size), strict=True))
         doubts = {model: list(model.doubts) for model in models}
         for model, own in results.items():
-            doubts[model] += signs_shown(model.name, own.adversarial.signs if own.adversarial else {})
+            doubts[model] += (sign for rows in own.checks.values() for sign in signs_shown(model.name, rows.signs))
             doubts[model] += about_the_gain(reference, model, results)
         shared = [*about_the_question(results[reference], classes.names, terms), *doubts[reference]]
         judged = {
-            c: judge(results[reference], results[c], terms, alpha, shared + doubts[c], classes) for c in candidates
+            c: judge(
+                results[reference], results[c], terms, alpha, shared + doubts[c], classes, copy=same[c] is reference
+            )
+            for c in candidates
         }
         return Comparison(results, judged, doubts, alpha)
 
@@ -68,55 +71,77 @@ def compare(
 
 
 def judge(
-    reference: Results, candidate: Results, terms: Terms, alpha: float, doubts: Sequence[str], classes: ClassList
+    reference: Results,
+    candidate: Results,
+    terms: Terms,
+    alpha: float,
+    doubts: Sequence[str],
+    classes: ClassList,
+    *,
+    copy: bool = False,
 ) -> Judgement:
-    """A doubt withholds a PASS. It does not excuse a FAIL, which rests on errors that the engine really made."""
-    drops: dict[Check, Drop] = {
-        check: drop_between(reference[check], candidate[check], alpha) for check in terms.checks
-    }
-    theirs, ours = reference.adversarial, candidate.adversarial
-    verdict, limit = decide(drops.values(), terms.max_drop), f"{100 * terms.max_drop:g}"
-    if verdict == "fail":
-        reasons = [
-            f"its {check} {terms.measure} is at least {100 * drop.lower:.1f} points below the reference's, "
-            f"and the limit is {limit}"
-            for check, drop in drops.items()
-            if drop.lower > terms.max_drop
-        ]
-    else:
-        wide = [f"{check} {points(drop.mean)}" for check, drop in drops.items() if drop.upper > terms.max_drop]
-        reason = f"{len(candidate.labels):,} images cannot show that it lost at most {limit} points"
-        reasons = [f"{reason} (measured: {', '.join(wide)})"] if wide else []
-        if wide and ours and (count := ours.within_reach.sum()):
-            reasons[0] += f", with {count:,} counted as lost as the attack on its rounding was still closing in"
-        if wide and len(candidate.labels) < (fewest := fewest_for_a_pass(terms.max_drop, alpha)):
-            reasons[0] += f"; that takes at least {fewest:,}"
-        elif wide and (needed := likely_enough(len(candidate.labels), drops.values(), terms.max_drop)):
-            reasons[0] += f"; at that drop it would take about {needed:,}"
-    if verdict == "pass" and theirs and ours:
-        # Too few to count as a sign, these could still hide a drop: a PASS must hold with all of them lost.
-        unsure = _unsettled(ours) & ~_unsettled(theirs)
-        at_worst = paired_drop(theirs.at_best, ours.scores * ~unsure, alpha=alpha)
-        if at_worst.upper > terms.max_drop:
-            verdict = "inconclusive"
-            reasons = [f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"]
+    """Give a candidate its verdict, and the reasons if that is no PASS. A `copy` is the reference itself.
 
-    labels, losses = reference.labels, list(classes.losses(reference, candidate, terms, alpha))
-    if proven := [loss.reason for loss in losses if loss.proven]:
-        reasons, verdict = [*reasons * (verdict == "fail"), *proven[:_CLASSES_NAMED]], "fail"
-    elif verdict != "fail":
+    A doubt withholds a PASS. It does not excuse a FAIL, which rests on errors that the engine really made.
+    """
+    drops = {check: drop_between(reference[check], candidate[check], alpha) for check in terms.judged}
+    collapses, labels = list(find_collapses(reference, candidate, classes.names, terms, alpha)), reference.labels
+    limit = terms.max_drop
+    failures = [
+        f"its {terms.score_name(check)} is at least {100 * drop.lower:.1f} points below the reference's, and the limit "
+        f"is {100 * limit:g}"
+        for check, drop in drops.items()
+        if drop.lower > limit
+    ]
+    failures += [each.reason for each in collapses if each.fails_below > limit][:_COLLAPSES_NAMED]
+    questions = []
+    if not failures:
         doubts = [*doubts, *classes.doubts(labels)]
-        unsampled = classes.missing(labels) != classes.missing(classes.in_data) and classes.gap(labels, len(labels))
-        if questions := [loss.reason for loss in losses[:_CLASSES_NAMED]] + ([unsampled] if unsampled else []):
-            reasons, verdict = [*reasons, *questions], "inconclusive"
-    settled = verdict == "fail" or (verdict == "pass" and not wiped_out(reference, candidate, terms))
+        if decide(drops.values(), limit) != "pass":
+            questions.append(_too_wide(candidate, drops, limit, alpha))
+        elif not copy:
+            questions += _faltered(reference, candidate, terms, alpha)
+        questions += [
+            f"{each.reason}, and it would take more images to settle that" for each in collapses[:_COLLAPSES_NAMED]
+        ]
+        if classes.missing(labels) != classes.missing(classes.in_data):
+            questions += filter(None, [classes.gap(labels, len(labels))])
     return Judgement(
-        verdict="inconclusive" if doubts and verdict == "pass" else verdict,
+        verdict="fail" if failures else "inconclusive" if doubts or questions else "pass",
         drops=drops,
-        reasons=tuple(dict.fromkeys([*doubts, *reasons])),
-        final=bool(doubts) or settled,
+        reasons=tuple(dict.fromkeys([*doubts, *failures, *questions])),
+        collapses={each.check: each.fails_below for each in sorted(collapses, key=lambda each: each.fails_below)},
+        final=bool(doubts or failures) or not (questions or wiped_out(reference, candidate, terms)),
     )
 
 
-def _unsettled(attack: AttackResults) -> NDArray[np.bool_]:
-    return np.any([attack.signs.get(sign, np.zeros(len(attack.scores))) > 0 for sign in UNSETTLING], axis=0)
+def find_collapses(
+    reference: Results, candidate: Results, classes: Sequence[str], terms: Terms, alpha: float
+) -> Iterator[Collapse]:
+    """Find the losses that the means hide: in a class, and in whatever parts each check has."""
+    yield from class_collapses(reference, candidate, classes, terms, alpha)
+    for check in terms.judged:
+        yield from check_named(check).collapses(check, reference[check], candidate[check], classes, terms, alpha)
+
+
+def _too_wide(candidate: Results, drops: dict[CheckName, Drop], limit: float, alpha: float) -> str:
+    count, wide = len(candidate.labels), ", ".join(f"{c} {points(d.mean)}" for c, d in drops.items() if d.upper > limit)
+    reason = f"{count:,} images cannot show that it lost at most {100 * limit:g} points (measured: {wide})"
+    if presumed := max(round((rows.at_best - rows.scores).sum()) for rows in candidate.checks.values()):
+        reason += f", with {presumed:,} counted as lost as the attack on its rounding was still closing in"
+    if count < (fewest := fewest_for_a_pass(limit, alpha)):
+        return f"{reason}; that takes at least {fewest:,}"
+    needed = likely_enough(count, drops.values(), limit)
+    return f"{reason}; at that drop it would take about {needed:,}" if needed else reason
+
+
+def _faltered(reference: Results, candidate: Results, terms: Terms, alpha: float) -> Iterator[str]:
+    """Hold a PASS to the images on which the attack did not run its course, counted as lost.
+
+    That the attack faltered on the reference too is no excuse: the reference may really withstand it.
+    """
+    for check in terms.judged:
+        if (unsure := candidate[check].unsettled).any():
+            at_worst = paired_drop(reference[check].at_best, candidate[check].scores * ~unsure, alpha=alpha)
+            if at_worst.upper > terms.max_drop:
+                yield f"the attack faltered on {unsure.sum()} images, which may hide a larger drop"

@@ -12,7 +12,7 @@ _NEAR = 0.9
 
 
 def fewest_for_a_pass(max_drop: float, alpha: float = ALPHA) -> int:
-    """For a variant that answers every one of them as its reference does."""
+    """Count the images that a PASS takes, if the variant answers every one of them as its reference does."""
     max_drop = max(max_drop, _LEAST_DROP)
     count = math.ceil(math.log(alpha) / math.log1p(-max_drop))
     while paired_drop(np.zeros(count), 0, alpha=alpha).upper > max_drop:  # The simulated bound errs on the wide side.
@@ -21,7 +21,7 @@ def fewest_for_a_pass(max_drop: float, alpha: float = ALPHA) -> int:
 
 
 def likely_enough(images: int, drops: Collection[Drop], max_drop: float) -> int | None:
-    """The sample whose bounds would be within the limit, if its drops were these. None if one is too near or beyond."""
+    """Estimate the sample whose bounds on these drops would be within the limit, unless one is too near or beyond."""
     if any(drop.mean > _NEAR * max_drop for drop in drops):
         return None
     growth = max((drop.upper - drop.mean) / (max_drop - drop.mean) for drop in drops) ** 2

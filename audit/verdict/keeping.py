@@ -1,41 +1,63 @@
-"""Putting an audit's verdicts into its bundle, and saying where the bundle will not act on them."""
+"""What an audit means for its bundle: saying beforehand whether it will count, and keeping its verdicts there."""
 
-from collections.abc import Iterator
-from datetime import datetime, timezone
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from ...runtime import Bundle
-from ...runtime.records import METHOD, AuditRecord, interface_digest, read_records, standing_failure, write_record
-from ..result import AuditResult, Judged
+from ...runtime.records import SET_TERMS, AuditRecord, Verdicts, interface_digest, keep_record
+from ...runtime.terms import BundleTerms, DataSummary, Terms
+from ..models.model import ModelUnderTest, unsaturated
+from ..result import AuditResult
+from ..sampling import Chunk
 
 
-def keep_verdicts(bundle: Bundle, result: AuditResult) -> tuple[str, ...]:
-    """Returns the warnings that every output must carry."""
-    return tuple(warning for candidate in result.candidates for warning in _keep(bundle, result, candidate))
+def summarise_data(name: str, classes: int, reference: ModelUnderTest, sample: Chunk) -> DataSummary:
+    """Describe a sample by a few means and deviations, which tell whether later images are of the same kind."""
+    outputs = reference.engine.run(sample.images.numpy(), reference.paths.first if reference.paths else None)
+    grey = sample.pixels.mean(axis=3, dtype=np.float32) / 255
+    traits = {
+        "the reference's accuracy": outputs.argmax(axis=1) == sample.labels.numpy(),
+        "the reference's confidence": unsaturated(outputs).softmax(dim=1).amax(dim=1).nan_to_num().numpy(),
+        "brightness": grey.mean(axis=(1, 2)),
+        "contrast": grey.std(axis=(1, 2)),
+        "fine detail": np.abs(grey - np.roll(grey, 1, axis=2)).mean(axis=(1, 2)),
+    }
+    figures = {trait: (round(float(each.mean()), 4), round(float(each.std()), 4)) for trait, each in traits.items()}
+    return DataSummary(name=name, classes=classes, images=len(sample), traits=figures)
 
 
-def _keep(bundle: Bundle, result: AuditResult, candidate: Judged) -> Iterator[str]:
-    name, earlier = candidate.name, read_records(bundle, skip_damaged=True)
-    if (failure := standing_failure(name, earlier)) and candidate.verdict != "fail":
-        yield f"{failure.as_failure}, so it will not be served by default"
-    record = AuditRecord(
-        format_version=result.format_version,
-        created=datetime.now(timezone.utc),
-        method=METHOD,
-        variant=name,
-        sha256=candidate.sha256,
-        reference_sha256=result.reference.sha256,
-        interface_sha256=interface_digest(bundle.manifest),
-        engine=result.engine,
-        terms=result.terms,
-        samples=result.samples,
-        missing_classes=result.missing_classes,
-        verdict=candidate.verdict,
-        reasons=candidate.reasons,
-        drops=candidate.drops,
-        latency_ms=candidate.latency_ms,
-        fp32_latency_ms=result.fp32_latency_ms,
-    )
-    try:
-        write_record(bundle, record)
-    except OSError as error:  # A bundle may be read-only, or its disk full.
-        yield record.as_unkept(bundle, error)
+def will_it_count(
+    verdicts: Verdicts, candidates: Sequence[ModelUnderTest], terms: Terms, data: DataSummary, planned: int
+) -> str:
+    """Say what an audit on up to `planned` images can change in its bundle."""
+    if (own := verdicts.terms) is None:
+        return (
+            f"This is the bundle's first audit, so its terms become the bundle's: {terms.as_options}, on images like "
+            f"those of {data.name}. A FAIL on them will stand. To try it and keep nothing, give --dry-run."
+        )
+    gaps = filter(None, (verdicts.shortfalls(m.name, m.engine.runs_on, terms, data, planned) for m in candidates))
+    if gap := next(gaps, None):
+        what = "This audit" if any(own.other_images(terms, data)) else "A PASS of this audit"
+        return f"{what} will not count, since {gap}. The bundle's terms are {own.in_words}; {SET_TERMS}."
+    if any(BundleTerms(terms=terms, data=None).shortfalls(own.terms, None)):
+        return (
+            f"A PASS of this audit will count. A FAIL will only if it is one on the bundle's terms too: {own.in_words}."
+        )
+    return "This audit is on the bundle's terms, so its verdict will count."
+
+
+def keep_verdicts(bundle: Bundle, result: AuditResult, planned: int, *, set_terms: bool) -> Iterator[str]:
+    """Keep the verdicts that count, and yield the warnings that every output must carry."""
+    shared = result.model_dump(include={"terms", "samples", "missing_classes"})
+    for candidate in result.candidates:
+        own = {"sha256", "engine", "verdict", "reasons", "drops", "collapses", "latency_ms", "fp32_latency_ms"}
+        record = AuditRecord(
+            **shared | candidate.model_dump(include=own),
+            variant=candidate.name,
+            reference_sha256=result.reference.sha256,
+            interface_sha256=interface_digest(bundle.manifest),
+            data=result.data_summary,
+            sets_terms=set_terms,
+        )
+        yield from keep_record(bundle, record, planned)

@@ -18,7 +18,7 @@ from ...audit import (
 )
 from ...compress import distorted_copies
 from ...datasets import Dataset, Fingerprints
-from ...graph import as_branches, exact_arithmetic, to_bytes, twin_batch
+from ...graph import exact_arithmetic, twin_batch
 from ...perturb import Threat, pgd
 from ...runtime.engines import CpuEngine
 from ...runtime.errors import InputError
@@ -40,12 +40,14 @@ _FOR_COPIES = 1.1
 def divide(
     source: Source, dataset: Dataset, asked: Options, progress: Progress, remark: Remark
 ) -> tuple[Dataset, "SearchData"]:
-    """All that the data can rule out is found here, before the long work starts."""
+    """Divide the data between its uses, and refuse whatever it rules out, before the long work starts."""
     dataset, samples, limit = replace(dataset, model_ids=source.class_ids), asked.samples or 0, asked.terms.max_drop
     sparing = dataset.test is None and not _was_trained_on(source, dataset)
     if dataset.labelling == "none":
-        reference, paths = CpuEngine(to_bytes(as_branches(source.graph(ALWAYS[0])))), source.path_input(ALWAYS[0])
-        dataset = model_labelled(dataset, reference, paths, source.shape, samples + _MOST_LABELLED, progress)
+        file = source.file(ALWAYS[0], source.graph(ALWAYS[0]))
+        dataset = model_labelled(
+            dataset, file.open(CpuEngine), file.paths, source.shape, samples + _MOST_LABELLED, progress
+        )
     labels = dataset.audit_split(source.classes).labels
     if dataset.labelling == "given":
         source.check_feeding(dataset)
@@ -56,7 +58,9 @@ def divide(
             f"{dataset.name} has too few images, {len(dataset.train)} to search on and {held_out} to audit: a search "
             f"takes at least {2 * MIN_IMAGES} training images, and a PASS at least {fewest:,} others"
         )
-    if gap := ClassList(source.classes, labels, min(samples, len(labels)), asked.allow_missing_classes).gap_in_data:
+    if gap := ClassList(
+        source.classes, labels, min(samples, len(labels)), asked.terms.allow_missing_classes
+    ).gap_in_data:
         raise InputError(f"no variant could pass, since {gap}")
 
     needed, useful = _FOR_COPIES * min(samples, fewest), max(_FOR_COPIES * samples, len(labels) / 2)
@@ -80,10 +84,10 @@ def _was_trained_on(source: Source, dataset: Dataset) -> bool:
 
 
 class SearchData:
-    """Every image that it hands out joins the source's fingerprints, which keeps it out of any audit."""
+    """The search's images. Each that it hands out joins the source's fingerprints, and so stays out of any audit."""
 
     def __init__(self, source: Source, dataset: Dataset, audited: int, *, spared: tuple[int, int] | None) -> None:
-        """`spared` is set where the audit gets every image that the search leaves.
+        """Set images aside to calibrate and to screen on. `spared` is set where the audit gets all the others.
 
         It has how many to leave if that is at all possible, and how many to leave before any are fine-tuned on.
         """
@@ -97,8 +101,8 @@ class SearchData:
         wanted = max(_FEWEST_SCREENED, min(audited // 2, _MOST_SCREENED))
         end = count + min(wanted, most - count, len(train) // 3 if sparing else (len(train) - count) * 2 // 3)
         (calibrated := Fingerprints()).add(self._pixels)
-        self.held_out = Sampler(shuffled[count:end], shape, calibrated, 0)
-        if not (chunks := list(self.held_out.again().chunks(chunk_size(shape)))):
+        self.screened = Sampler(shuffled[count:end], shape, calibrated, 0)
+        if not (chunks := list(self.screened.again().chunks(chunk_size(shape)))):
             raise InputError(f"{dataset.name} has too few different training images to choose a variant on")
         for pixels in (self._pixels, *(chunk.pixels for chunk in chunks)):
             source.fingerprints.add(pixels)
@@ -112,7 +116,7 @@ class SearchData:
 
     @exact_arithmetic()
     def stressed(self, reference: ModelUnderTest, threat: Threat) -> Batch:
-        """The calibration images, with a distorted copy of some, and an adversarial one if there is a threat."""
+        """Add to the calibration images a distorted copy of some, and an adversarial one if there is a threat."""
         count = min(len(self._pixels) // 2, max(MIN_IMAGES, _STRESSED_PIXELS // self._pixels[0].size))
         images, labels = (torch.from_numpy(x[:count]).to(reference.device) for x in (self.clean, self._labels))
         size, generator = twin_batch(self._source.shape), torch.Generator().manual_seed(0)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter
 
 from ...runtime.atomic import write_file
-from ...runtime.bundle import MANIFEST_FILE, sha256
+from ...runtime.bundle import sha256
 
 T = TypeVar("T")
 
@@ -19,25 +19,27 @@ _CLOCK = 16
 """The bytes at the start of an entry that hold the seconds spent by its end."""
 
 
-def has_unfinished_search(report: Path) -> bool:
-    return any(report.glob(f"{_PREFIX}*"))
+def left_by_a_search(report: Path, file: Path) -> bool:
+    """Tell whether any unfinished search in `report` wrote this file, before it is known which search this is."""
+    return file.is_file() and any(report.glob(f"{_PREFIX}*/{_entry_name(_stamp(file))}"))
 
 
 class SearchJournal:
-    def __init__(self, report: Path, identity: str) -> None:
-        """`identity` holds everything that the search depends on."""
-        self._report, self.folder = report, report / f"{_PREFIX}{sha256(identity.encode(errors='replace'))[:16]}"
+    def __init__(self, report: Path, bundle: Path, identity: str) -> None:
+        """Open the journal of a search for `bundle`. `identity` holds everything that the search depends on."""
+        self._siblings = f"{_PREFIX}{_entry_name(ascii(bundle.resolve()))[:8]}-"
+        self.folder = report / f"{self._siblings}{_entry_name(identity)[:16]}"
         self._start = time.monotonic()
         self._met = set[str]()
         self.resumes = self.folder.exists()
 
     @property
     def seconds(self) -> float:
-        """Those that the search has taken, in earlier runs too."""
+        """The seconds that the search has taken, in earlier runs too."""
         return time.monotonic() - self._start
 
     def recall(self, key: str) -> bytes | None:
-        """What an earlier run kept sets the clock to when that was."""
+        """Read an entry, if there is one. An earlier run's entry sets the clock to when it was kept."""
         with suppress(OSError, ValueError):
             entry = self._file(key).read_bytes()
             if sha256(entry[64:]).encode() == entry[:64]:
@@ -57,21 +59,25 @@ class SearchJournal:
         adapter = TypeAdapter(kind)
         return adapter.validate_json(self.recall(key) or self.keep(key, adapter.dump_json(find())))
 
-    def note_bundle(self, bundle: Path) -> None:
-        self.keep(_written(bundle), b"written")
+    def note_written(self, file: Path) -> None:
+        self.keep(_stamp(file), b"written")
 
-    def wrote(self, bundle: Path) -> bool:
-        """Whether the bundle there is this search's own, from a run that was interrupted in its audit."""
-        return (bundle / MANIFEST_FILE).is_file() and self._file(_written(bundle)).exists()
+    def wrote(self, file: Path) -> bool:
+        """Tell whether a file is this search's own, from a run that was interrupted, and has not changed since."""
+        return file.is_file() and self._file(_stamp(file)).exists()
 
     def discard(self) -> None:
-        """With those of any other search that was left unfinished in the same folder."""
-        for folder in self._report.glob(f"{_PREFIX}*"):
+        """Delete the journal, and those of earlier searches for the same bundle."""
+        for folder in self.folder.parent.glob(f"{self._siblings}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _file(self, key: str) -> Path:
-        return self.folder / sha256(key.encode())[:32]
+        return self.folder / _entry_name(key)
 
 
-def _written(bundle: Path) -> str:
-    return f"bundle {sha256((bundle / MANIFEST_FILE).read_bytes())}"
+def _entry_name(key: str) -> str:
+    return sha256(key.encode(errors="replace"))[:32]
+
+
+def _stamp(file: Path) -> str:
+    return f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}"

@@ -5,24 +5,19 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...audit import ALL_CHECKS, AuditResult, Options
+from ...audit import AuditResult, Options
 from ...runtime.manifest import FP32, REFERENCE
-from .final import TURNED_DOWN_FOLDER
 from .result import SearchResult
+
+TURNED_DOWN_FOLDER = "turned-down"
 
 
 def device_commands(
     bundle: Path, data: str | os.PathLike[str], variant: str, backend: str, options: Options, *, random: bool
 ) -> tuple[str, ...]:
-    terms = options.terms
-    asked = [
-        *[f"--eps {terms.eps!r}"] * (terms.eps is not None),
-        f"--norm {terms.norm} --max-drop {100 * terms.max_drop:g} --effort {terms.effort} --samples {options.samples}",
-        *[f"--checks {','.join(terms.checks)}"] * (terms.checks != ALL_CHECKS),
-        *["--allow-missing-classes"] * options.allow_missing_classes,
-    ]
     where, engine = shlex.quote(str(bundle)), f"--backend {backend} --variant {variant}"
-    check = f"edgeproof audit {where} --data {shlex.quote(str(data))} {' '.join(asked)}"
+    asked = f"{options.terms.as_options} --samples {options.samples}"
+    check = f"edgeproof audit {where} --data {shlex.quote(str(data))} {asked}"
     timing = f"edgeproof bench {where} --backend {backend}  # on the device: is {variant} faster than {FP32}?"
     if random:  # A server never takes a path, so the audit itself has to run there.
         return (f"{check} {engine}  # on the device",)

@@ -5,23 +5,19 @@ import io
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-from ...runtime.verdict import Check
+from ...runtime.terms import wording
 from .result import Attempt, SearchResult
 
-_TITLES: dict[Check, str] = {
-    "adversarial": "Robust accuracy",
-    "corruption": "Accuracy on corrupted images",
-    "clean": "Clean accuracy",
-}
 _STYLES = {"kept": ("o", "#1a7f37"), "rejected": ("X", "#c2352b")}
 
 
 def search_plot(search: SearchResult, max_drop: float) -> bytes:
-    """Each graph that was screened, at the reference's accuracy less its drop."""
+    """Draw each graph that was screened, at the reference's accuracy less its drop."""
     figure = Figure(figsize=(9, 5), dpi=110, layout="constrained")
     screened = [attempt for attempt in search.attempts if attempt.drops]
-    checks: list[Check] = [check for check in _TITLES if check in search.reference]
-    check: Check = max(checks, key=lambda check: max((each.drops[check].mean for each in screened), default=0))
+    check = max(
+        reversed(search.reference), key=lambda check: max((each.drops[check].mean for each in screened), default=0)
+    )
     axes, reference = figure.subplots(), 100 * search.reference[check]
     axes.axhline(reference, color="#555", linewidth=1, label="reference")
     axes.axhspan(reference - 100 * max_drop, reference, color="#1a7f37", alpha=0.08, label="allowed drop")
@@ -39,7 +35,7 @@ def search_plot(search: SearchResult, max_drop: float) -> bytes:
     axes.xaxis.set_minor_formatter(NullFormatter())
     simulated = search.winner.latency_ms is None
     axes.set_xlabel("Arithmetic, as a share of fp32's (simulated)" if simulated else "Latency for one image (ms)")
-    axes.set_ylabel(f"{_TITLES[check]} (%)")
+    axes.set_ylabel(f"Score on {wording(check).images} (%)")
     axes.set_title(f"The search, on {search.images:,} held-out training images. Crosses were rejected.", fontsize=10)
     figure.legend(loc="outside right upper", fontsize=8, frameon=False)
     figure.savefig(image := io.BytesIO(), format="png")

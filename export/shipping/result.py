@@ -8,11 +8,12 @@ from pydantic import Field
 from ...audit import AuditResult
 from ...runtime.manifest import Tuning
 from ...runtime.schema import Precision, Record
-from ...runtime.verdict import Check, Drop, Terms, Verdict
+from ...runtime.terms import CheckName, Terms
+from ...runtime.verdict import Drop, Verdict
 
 
 def label(name: str, tuning: Tuning) -> str:
-    """What a search calls a graph: its variant's name, and the remedies that it has had."""
+    """Name a graph of a search: by its variant, and by the repairs that it has had."""
     blocks, calibration = len(tuning.float_blocks), ["stressed"] * (tuning.stressed and name.startswith("int8"))
     calibration += [tuning.clipping] * (tuning.clipping != Tuning().clipping)
     tuned = ["tuned in INT8" if tuning.tuned_in_int8 else "tuned"] * tuning.fine_tuned
@@ -20,7 +21,7 @@ def label(name: str, tuning: Tuning) -> str:
 
 
 class Attempt(Record):
-    """One graph of the search. Its accuracies are on held-out training images, under a short attack."""
+    """One graph of the search. Its accuracies are on training images that were set aside, under a short attack."""
 
     name: str
     precision: Precision
@@ -34,8 +35,10 @@ class Attempt(Record):
     outcome: Literal["kept", "rejected", "slower", "not needed"]
     images: int = 0
     """How many it was screened on: fewer than all, if it had plainly failed by then."""
-    accuracies: dict[Check, float] = Field(default_factory=dict)
-    drops: dict[Check, Drop] = Field(default_factory=dict)
+    accuracies: dict[CheckName, float] = Field(default_factory=dict)
+    drops: dict[CheckName, Drop] = Field(default_factory=dict)
+    collapse: str | None = None
+    """The loss in one class or corruption for which it was rejected."""
 
     @property
     def label(self) -> str:
@@ -47,17 +50,19 @@ class Attempt(Record):
 
     @property
     def in_words(self) -> str:
-        """For one that was screened."""
-        worst = "".join(
-            f", with a drop of {100 * self.drops[check].mean:.1f} points on the {check} check"
-            for check in sorted(self.drops, key=lambda check: self.drops[check].mean)[-1:]
+        """The outcome of its screen."""
+        worst = max(self.drops, key=lambda check: self.drops[check].mean, default="")
+        cause = (
+            f"as {self.collapse}"
+            if self.collapse
+            else f"with a drop of {100 * self.worst_drop:.1f} points on the {worst} check"
         )
-        return f"{self.label}: {self.speedup:.1f} times as fast as fp32, {self.outcome}{worst}."
+        return f"{self.label}: {self.speedup:.1f} times as fast as fp32, {self.outcome}, {cause}."
 
 
 class SearchResult(Record):
     images: int
-    reference: dict[Check, float]
+    reference: dict[CheckName, float]
     attempts: tuple[Attempt, ...]
     """`fp32` first."""
     winner: Attempt

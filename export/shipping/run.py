@@ -2,40 +2,52 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from typing_extensions import Unpack
 
 from ...audit import (
     ALL_CHECKS,
     AUDIT_FILES,
+    AuditResult,
+    Options,
+    Sampler,
     audit,
     check_options,
     check_outside,
+    summarise_data,
+    trial_size,
     unused_folder,
 )
 from ...datasets import load_dataset
 from ...graph import GivenModel, Preprocessing, stated, sweep
 from ...runtime import Bundle
-from ...runtime.atomic import check_writable, write_file
+from ...runtime.atomic import check_writable, exclusive, write_file
+from ...runtime.bundle import MANIFEST_FILE, sha256
 from ...runtime.engines import BACKENDS, find_backend, named_backend
-from ...runtime.errors import InputError
+from ...runtime.errors import EdgeproofError, InputError
 from ...runtime.manifest import FP32, REFERENCE
-from ...runtime.progress import Progress, Remark, silent, unheard
-from ...runtime.records import choose_variant
-from ...runtime.verdict import Check, Effort, Norm
-from ..destination import check_destination
-from ..sources import PathChoice
+from ...runtime.progress import Progress, Remark, resumable, silent, unheard
+from ...runtime.records import METHOD, choose_variant
+from ...runtime.terms import BundleTerms, CheckName, Effort, Norm
+from ...runtime.words import printable
+from ..destination import check_destination, claimed, refuse_as_busy
+from ..sources import PathChoice, Source, open_source
 from ..targets import CPU, TARGETS, Target, find_targets
-from .choosing import ShipRequest, choose
-from .final import TURNED_DOWN_FOLDER, audit_ladder
-from .journal import has_unfinished_search
-from .notes import device_commands, outcome_notes
+from ..variants import ALWAYS
+from ..writer import check_for_target, check_graph, check_originals, write_bundle
+from .data import divide
+from .journal import SearchJournal, left_by_a_search
+from .notes import TURNED_DOWN_FOLDER, device_commands, outcome_notes
 from .plot import search_plot
 from .result import ShipResult
+from .search import Search
+from .stages import Stages
+from .workbench import Workbench
 
 RESULT_FILE = "ship.json"
 PLOT_FILE = "search.png"
@@ -60,7 +72,7 @@ def ship(
     allow_missing_classes: bool = False,
     samples: int = SAMPLES,
     effort: Effort = "standard",
-    checks: Sequence[Check] = ALL_CHECKS,
+    checks: Sequence[CheckName] = ALL_CHECKS,
     paths: PathChoice = "fixed",
     path_seed: int = 0,
     report: str | os.PathLike[str] | None = None,
@@ -77,9 +89,7 @@ def ship(
     With `max_latency`, in milliseconds, it takes the least changed variant that is so fast for one image.
     The other options are those of `export` and `audit`. The folder `report` gets the report, the evidence and the plot.
     """
-    given: dict[str, Any] = {"norm": norm, "effort": effort, "checks": checks, "max_drop": max_drop, "samples": samples}
-    given["allow_missing_classes"] = allow_missing_classes
-    asked = check_options(eps=eps, **given)
+    asked = check_options(eps, norm, "float", effort, (), checks, max_drop, samples, 0, allow_missing_classes)
     if eps == 0:
         raise InputError("a search needs an eps above 0")
     if not 0 < minutes <= _MOST_MINUTES or not 0 < (1 if max_latency is None else max_latency) < math.inf:
@@ -87,72 +97,186 @@ def ship(
     out, described = Path(out), stated(preprocessing)
     folder = unused_folder(out, f"ship {out.resolve()}", [RESULT_FILE]) if report is None else Path(report)
     check_outside(folder, out, "--report")
-    (targets, simulated), unfinished = _targets(target, random=paths == "random"), has_unfinished_search(folder)
+    check_writable(folder / RESULT_FILE)
+    targets, simulated = _targets(target, random=paths == "random")
     if simulated and max_latency:
         raise InputError(f"--max-latency needs the target to run here, and {targets[0].title} does not")
-    check_destination(out, force=force or unfinished, source=model)
-    check_writable(folder / RESULT_FILE)
-    if (earlier := [folder / name for name in _WRITTEN if (folder / name).exists()]) and not (force or unfinished):
-        raise InputError(f"{folder} holds another run's report: choose another --report, or replace it with --force")
-    request = ShipRequest(
-        model=model,
-        preprocessing=described,
-        options=asked,
-        targets=targets,
-        simulated=simulated,
-        minutes=minutes,
-        max_latency=max_latency,
-        paths=paths,
-        path_seed=path_seed,
-        out=out,
-        report=folder,
-        force=force,
-    )
-    chosen = choose(request, load_dataset(data, progress=progress), progress, remark)
-    found, terms, notes = chosen.search, chosen.options.terms, list(chosen.notes)
-    sweep(found.attempts[0].bytes)
-    for file in earlier:
-        file.unlink()
-    write_file(folder / PLOT_FILE, search_plot(found, terms.max_drop))
-    remark(f"The search chose {found.winner.label}.")
+    job = _Ship(data, out, folder, asked, targets, simulated, minutes, max_latency, force, progress, remark)
+    with claimed(out, model), exclusive(folder, partial(refuse_as_busy, folder)):
+        job.check_overwriting(partial(left_by_a_search, folder))
+        job.search(partial(open_source, model, described, targets=targets, paths=paths, path_seed=path_seed))
+        sweep(job.found.attempts[0].bytes)  # No graph outlives the search, so the audits have its memory.
+        if simulated:
+            commands = device_commands(
+                out, data, job.found.winner.name, targets[0].name, job.options, random=paths == "random"
+            )
+            return job.finish(None, None, commands)
+        return job.finish(*job.audit_finalists(), ())
 
-    variant, verdict, final, turned_down, commands = found.winner.name, None, None, None, ()
-    if simulated:
-        commands = device_commands(out, data, variant, targets[0].name, chosen.options, random=paths == "random")
-    else:
-        given |= {"eps": chosen.eps_for_audit, "backend": chosen.backend}
-        run = partial(audit, out, data=data, **given, progress=progress, remark=remark)
-        final, turned_down = audit_ladder(run, chosen, folder)
-        audited = final.candidates[0].name
-        variant = choose_variant(Bundle.open(out), final.engine).variant if audited == FP32 else audited
-        verdict = "fail" if variant == REFERENCE else (final if variant == audited else turned_down or final).verdict
-        if (usual := named_backend(None)) and usual.name != (judge := final.engine.backend):
-            notes.append(f"$EDGEPROOF_BACKEND is {usual.name}: serve the bundle with --backend {judge}")
-    latency = next((attempt for attempt in chosen.ladder if attempt.name == variant), found.attempts[0]).latency_ms
-    if too_slow := bool(max_latency and latency and latency > max_latency):
-        notes.append(f"no variant that passes answers within {max_latency:g} ms: {variant} takes {latency:.3g} ms")
-    result = ShipResult(
-        verdict=verdict or "inconclusive",
-        variant=variant,
-        simulated=simulated,
-        bundle=out,
-        report=folder,
-        terms=final.terms if final else terms,
-        search=found,
-        audit=final,
-        turned_down=turned_down,
-        commands=commands,
-        notes=(*notes, *outcome_notes(found, variant, final, turned_down)),
-        too_slow=too_slow,
-    )
-    write_file(folder / RESULT_FILE, result.model_dump_json(indent=2).encode())
-    chosen.journal.discard()
-    return result
+
+@dataclass
+class _Ship:
+    """The steps of one `ship`, in their order."""
+
+    data: str | os.PathLike[str]
+    out: Path
+    report: Path
+    asked: Options
+    targets: Sequence[Target]
+    simulated: bool
+    """Whether the CPU has to stand in for the target."""
+    minutes: float
+    max_latency: float | None
+    force: bool
+    progress: Progress
+    remark: Remark
+
+    def check_overwriting(self, is_own: Callable[[Path], bool]) -> None:
+        """Refuse to replace, unless forced, any file that an interrupted run of this `ship` did not write."""
+        check_destination(self.out, force=self.force or is_own(self.out / MANIFEST_FILE))
+        if not self.force and any((file := self.report / name).exists() and not is_own(file) for name in _WRITTEN):
+            raise InputError(
+                f"{self.report} holds another run's report: choose another --report, or replace it with --force"
+            )
+
+    def search(self, open_model: Callable[..., Source]) -> None:
+        """Open the model, search, and write the bundle with its terms and the finalists."""
+        source = open_model(dataset := load_dataset(self.data, progress=self.progress))
+        digests = [dataset.classes, *(split.digest() for split in (dataset.train, dataset.test) if split)]
+        targets, self.notes = _able_to_run(source, self.targets)
+        dataset, images = divide(source, dataset, self.asked, self.progress, self.remark)
+        asked = self.asked.with_terms(
+            model_labelled=dataset.labelling == "model", multi_label=source.activation == "sigmoid"
+        )
+        graphs, backends = (
+            check_originals(source, images.clean),
+            [t.backend for t in ([CPU] if self.simulated else targets)],
+        )
+        files = [each.file.identity for each in graphs], source.adversarial_eps, sha256(source.fingerprints.packed())
+        settings = asked, [t.name for t in targets], [b.identity() for b in backends], self.minutes, self.max_latency
+        self.journal = SearchJournal(
+            self.report, self.out, repr([version("edgeproof"), METHOD, files, digests, settings])
+        )
+        self.check_overwriting(self.journal.wrote)
+        if self.journal.resumes:
+            self.remark("Resuming the search that was interrupted.")
+
+        with resumable(self.remark):
+            bench = Workbench(
+                source, images, asked, backends, self.simulated, self.journal, 60 * self.minutes, self.progress
+            )
+            search, screen = Search(bench, self.max_latency, self.remark), bench.screen
+            needless = screen.obstacle or search.is_fast_enough(search.best)
+            self.found = search.run([] if needless else Stages(search, targets).in_order)
+            finalists = search.finalists[-1:] if self.simulated else search.finalists
+            graphs += [check_graph(source, each.plan, each.graph, images.clean, each.tuning) for each, _ in finalists]
+            self.options, test = (
+                screen.options.with_terms(eps=screen.eps_for_audit),
+                dataset.audit_split(source.classes),
+            )
+            sample = Sampler(test, source.shape, source.fingerprints, 1).take(trial_size(source.shape))
+            name, classes = printable(dataset.name), len(set(test.labels))
+            summary = summarise_data(name, classes, screen.reference, sample) if sample else None
+            terms, force = (
+                BundleTerms(terms=self.options.terms, data=summary),
+                self.force or self.journal.wrote(self.out / MANIFEST_FILE),
+            )
+            write_bundle(self.out, source, graphs, dataset.use(len(images.clean)), terms, force=force)
+            self.journal.note_written(self.out / MANIFEST_FILE)
+        for name in _WRITTEN:
+            (self.report / name).unlink(missing_ok=True)
+        write_file(self.report / PLOT_FILE, search_plot(self.found, asked.terms.max_drop))
+        self.journal.note_written(self.report / PLOT_FILE)
+        self.remark(f"The search chose {self.found.winner.label}.")
+        self.notes += [*(dataset.notes if self.simulated else ()), *source.notes]
+        self.notes += [*screen.notes(audit_follows=not self.simulated), *search.notes]
+        self.finalists, self.backend = [attempt for _, attempt in finalists], bench.backend.name
+        # As a copy of the reference, `fp32` can be judged without an attack.
+        self.fp32_is_a_copy = graphs[0].file.identity == graphs[1].file.identity and not screen.obstacle
+
+    def audit_finalists(self) -> tuple[AuditResult, AuditResult | None]:
+        """Audit the finalists from the largest down, and give the audits of what is shipped and of what is turned down.
+
+        It stops at the first that does not pass. With the order fixed beforehand, a false PASS is then no likelier than
+        in a single audit, while going on to a runner-up would find a pass by chance.
+        """
+        passed, turned_down, checks = None, None, self.asked.terms.checks
+        for finalist in self.finalists:
+            found = self._audit(finalist.name, finalist.backend, checks)
+            if found.verdict != "pass" or found.slower_than_fp32 or found.warnings:
+                self._publish(turned_down := found, self.report / TURNED_DOWN_FOLDER)
+                self.remark(f"The audit turned {finalist.name} down.")
+                break
+            self._publish(passed := found, self.report)
+        if passed is None:
+            unattacked = [check for check in checks if check != "adversarial" and self.fp32_is_a_copy]
+            self._publish(passed := self._audit(FP32, self.backend, unattacked or checks), self.report)
+        return passed, turned_down
+
+    def finish(self, final: AuditResult | None, turned_down: AuditResult | None, commands: Sequence[str]) -> ShipResult:
+        variant, verdict = self.found.winner.name, None
+        if final:
+            audited = final.candidates[0].name
+            variant = choose_variant(Bundle.open(self.out), final.engine).variant if audited == FP32 else audited
+            verdict = (
+                "fail" if variant == REFERENCE else (final if variant == audited else turned_down or final).verdict
+            )
+            if (usual := named_backend(None)) and usual.name != (judge := final.engine.backend):
+                self.notes.append(f"$EDGEPROOF_BACKEND is {usual.name}: serve the bundle with --backend {judge}")
+        latency = next((each for each in self.finalists if each.name == variant), self.found.attempts[0]).latency_ms
+        if too_slow := bool((limit := self.max_latency) and latency and latency > limit):
+            self.notes.append(f"no variant that passes answers within {limit:g} ms: {variant} takes {latency:.3g} ms")
+        result = ShipResult(
+            verdict=verdict or "inconclusive",
+            variant=variant,
+            simulated=self.simulated,
+            bundle=self.out,
+            report=self.report,
+            terms=(final or self.options).terms,
+            search=self.found,
+            audit=final,
+            turned_down=turned_down,
+            commands=tuple(commands),
+            notes=(*self.notes, *outcome_notes(self.found, variant, final, turned_down)),
+            too_slow=too_slow,
+        )
+        write_file(self.report / RESULT_FILE, result.model_dump_json(indent=2).encode())
+        self.journal.discard()
+        return result
+
+    def _audit(self, name: str, backend: str | None, checks: Sequence[CheckName]) -> AuditResult:
+        terms = self.options.terms
+        given = terms.model_dump(include={"eps", "norm", "effort", "allow_missing_classes"})
+        given |= {"checks": checks, "max_drop": 100 * terms.max_drop, "samples": self.asked.samples}
+        run = partial(audit, self.out, data=self.data, progress=self.progress, remark=self.remark, **given)
+        return run(variants=[name], backend=backend, out=self.journal.folder / name)
+
+    def _publish(self, result: AuditResult, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        for name in AUDIT_FILES:
+            self.journal.note_written(file := self.journal.folder / result.candidates[0].name / name)
+            file.replace(folder / name)
+
+
+def _able_to_run(source: Source, targets: Sequence[Target]) -> tuple[list[Target], list[str]]:
+    """List the targets whose engine takes the model, and give a note on each of the others."""
+    able, faults, graph = [], [], source.graph(ALWAYS[1])
+    for target in targets:
+        try:
+            check_for_target(source.name, graph, target)
+            if len(targets) > 1:
+                source.file(ALWAYS[1], graph).open(target.backend)
+            able.append(target)
+        except EdgeproofError as error:
+            faults.append(error)
+    if not able:
+        raise faults[0]
+    return able, list(map(str, faults))
 
 
 def _targets(name: str | None, *, random: bool) -> tuple[list[Target], bool]:
-    """Those to search on, and whether the CPU has to stand in. It is needed either way, to check the graphs."""
-    find_backend(CPU.name)
+    """List the targets to search on, and tell whether the CPU has to stand in."""
+    find_backend(CPU.name)  # It is needed either way, to check the graphs.
     if name:
         return (targets := find_targets([name])), bool(targets[0].backend.obstacle())
     if named := named_backend(None):

@@ -11,7 +11,6 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ...datasets import NAMES
 from ...graph import NewClassifier
 from ...runtime.bundle import sha256
 from ...runtime.engines import Engine, Logits
@@ -44,9 +43,6 @@ class CheckpointSource(Source):
         checkpoint = load_checkpoint(file)
         info, self._model, self.fingerprints = checkpoint.info, checkpoint.model, checkpoint.fingerprints
         self.name, self.shape, self.classes, self.training = info.model.name, info.input, info.classes, info.training
-        # A public set with a test split of its own has no large JPEGs to recognise, whichever release trained on it.
-        if info.training.source in NAMES and info.training.split_seed is None:
-            self.shape = info.input.model_copy(update={"reduces_jpegs": True})
         self.sha256, self.adversarial_eps = sha256(file.read_bytes()), info.recipe.adversarial
         self._random, self._targets = paths == "random", targets
         if reason := why_not_exportable(info.model):

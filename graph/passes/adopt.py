@@ -2,13 +2,13 @@
 
 import tempfile
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from ...runtime.engines import import_onnxruntime
 from ...runtime.errors import InputError, reading
+from ...runtime.schema import Activation
 from ..build import OPSET, NewClassifier
 from ..files import OnnxFile, from_bytes, to_bytes
 from ..interface import Interface
@@ -23,14 +23,14 @@ CONTROL_FLOW = ("If", "Loop", "Scan")
 _AFTER_SOFTMAX = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 _TINY = np.float32(1e-12)
 
-Ending = Literal["softmax", "sigmoid"] | None
-"""What turns the logits of an adopted graph back into its original's output."""
-
 
 def adopt(
-    file: OnnxFile, interface: Interface, classes: int, *, batch: int | None, probabilities: bool = False
-) -> tuple[ir.Model, Ending]:
-    """`batch` None tries to free a fixed batch size. `probabilities` says that each image's scores add up to 1."""
+    file: OnnxFile, interface: Interface, classes: int, *, batch: int | None, probabilities: Activation | None
+) -> tuple[ir.Model, Activation | None]:
+    """Give a graph a bundle's input and output, and name what turns its logits back into the file's scores.
+
+    `batch` None tries to free a fixed batch size. `probabilities` says of which kind the scores seem to be, if any.
+    """
     with reading(file.path, "a model that can be upgraded and exported"):
         model = normalise(file.model, interface)
         _check_plain(file.path, model)
@@ -39,7 +39,9 @@ def adopt(
     new = NewClassifier(interface.shape, batch=batch, opset=graph.opset_imports[""])
     for name in list(graph.initializers):
         new.graph.register_initializer(graph.initializers.pop(name))
-    values = {graph.inputs[0]: _fed(new, interface)}
+    values = {(fed := graph.inputs[0]): new.images}
+    for name, constants, attributes in interface.operators:  # An integer input is not rounded.
+        values[fed] = new.add(name, values[fed], *constants, **attributes)
     for node in graph:
         inputs = [values.get(value, value) if value else None for value in node.inputs]
         if node.op_type == "Reshape" and batch is None and (shape := constant(node.inputs[1])) is not None:
@@ -53,12 +55,16 @@ def adopt(
     return join_hard_swish(new.finish(new.add("Reshape", logits, np.array([-1, classes])), classes)), ending
 
 
-def _logits(new: NewClassifier, scores: ir.Value, probabilities: bool) -> tuple[ir.Value | None, Ending]:
+def _logits(
+    new: NewClassifier, scores: ir.Value, probabilities: Activation | None
+) -> tuple[ir.Value | None, Activation | None]:
     if last := made_by(behind(scores, *_AFTER_SOFTMAX), "Softmax", "Sigmoid"):
         return last.inputs[0], "softmax" if last.op_type == "Softmax" else "sigmoid"
-    if probabilities:  # Such as the mean of several softmaxes.
-        return new.add("Log", new.add("Add", scores, _TINY)), "softmax"
-    return scores, None
+    # Such as the mean of several softmaxes, or the sigmoids of several heads.
+    logits = new.add("Log", new.add("Add", scores, _TINY)) if probabilities else scores
+    if probabilities == "sigmoid":
+        logits = new.add("Sub", logits, new.add("Log", new.add("Add", new.add("Sub", np.float32(1), scores), _TINY)))
+    return logits, probabilities
 
 
 def _check_plain(path: Path, model: ir.Model) -> None:
@@ -84,20 +90,6 @@ def _fused(model: ir.Model) -> ir.Model:
         options.optimized_model_filepath = str(file := Path(folder) / "fused.onnx")
         onnxruntime.InferenceSession(to_bytes(model), options, providers=["CPUExecutionProvider"])
         return from_bytes(file.read_bytes())
-
-
-def _fed(new: NewClassifier, interface: Interface) -> ir.Value:
-    """The nodes that do what `Interface.feed` does. An integer input is not rounded."""
-    x = new.add("Gather", new.images, np.array([2, 1, 0]), axis=1) if interface.bgr else new.images
-    if interface.offset.any():
-        x = new.add("Sub", x, interface.offset.reshape(1, -1, 1, 1))
-    if (interface.step != 1).any():
-        x = new.add("Div", x, interface.step.reshape(1, -1, 1, 1))
-    if interface.layout == "nhwc":
-        x = new.add("Transpose", x, perm=(0, 2, 3, 1))
-    if interface.dims[1:] == (interface.shape.chw if interface.layout == "nchw" else interface.shape.hwc):
-        return x
-    return new.add("Reshape", x, np.array([-1, *interface.dims[1:]]))
 
 
 def _any_batch(shape: np.ndarray, batch: int) -> np.ndarray:

@@ -51,7 +51,7 @@ class _Scores(nn.Module):
 
 
 class Exported:
-    """The caller's module is left as it was: a copy is exported, in FP32 and in evaluation mode."""
+    """The ONNX file of a copy of a module, in FP32 and in evaluation mode. The caller's module is left as it was."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Exported:
 
 
 def module_shape(module: nn.Module, given: Preprocessing, data: Split | None) -> InputShape:
-    """Its channels are the first that it runs with: its first layer's, the data's, three or one."""
+    """Find a module's input. Its channels are the first that run: its first layer's, the data's, three or one."""
     name, native = Path(type(module).__name__), data.common_shape() if data else None
     side = given.get("crop") or given.get("resize")
     height, width = (side, side) if side else native[:2] if native else (0, 0)

@@ -49,15 +49,18 @@ def find_saturation(scores: Tensor, finish: Callable[[Tensor], Tensor], classes:
             first, second = finish(rows.view(scores.shape)).flatten()[:2]
             return bool(first == second)
 
-        inside, outside = -_FAR, _FAR
-        if not tied(outside):
-            return None
-        for _ in range(40):
-            middle = (inside + outside) / 2
-            inside, outside = (inside, middle) if tied(middle) else (middle, outside)
-        return sign * outside
+        return sign * crossing(tied) if tied(_FAR) else None
 
     return bound(-1), bound(1)
+
+
+def crossing(holds: Callable[[float], bool]) -> float:
+    """Find by bisection the lowest score from which a condition holds."""
+    below, above = -_FAR, _FAR
+    for _ in range(40):
+        middle = (below + above) / 2
+        below, above = (below, middle) if holds(middle) else (middle, above)
+    return above
 
 
 def leaking(node: Node, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> Tensor:

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from ...perturb import loss_gradient
 from ...runtime.engines import Logits
-from ...runtime.errors import InputError, describe
+from ...runtime.errors import describe
 from ...runtime.paths import EulerPath
 from ...runtime.schema import InputShape
-from ..files import external_files, from_bytes
+from ..files import from_bytes
 from ..memory import reuse_freed_memory
 from . import grid
 from .arithmetic import exact_arithmetic
 from .program import Adjust, Program, UnsupportedError
-from .relax import Saturation, find_saturation, leaking
+from .relax import Saturation, crossing, find_saturation, leaking
 from .weights import Weights
 
 _BATCH_PIXELS = 128 * 32 * 32
@@ -39,19 +39,19 @@ class Twin(nn.Module):
         feed: Callable[[Tensor], Tensor] = lambda images: images,
         batch: int | None = None,
         alone: bool = False,
+        threshold: float | None = None,
         trainable: bool = False,
         device: str | None = None,
     ) -> None:
-        """`feed` turns images into the graph's input, and `batch` is its fixed batch size.
+        """Copy a graph. `feed` turns images into the graph's input, and `batch` is its fixed batch size.
 
-        `alone` gives each image a batch of its own, as its engine does. `trainable` makes parameters of its weights
-        and scales. It runs on CUDA when there is one, unless `device` says otherwise.
+        `alone` gives each image a batch of its own, as its engine does. `threshold` is the output above which a label
+        is on. `trainable` makes parameters of its weights and scales. It runs on `device`, or on CUDA if there is one.
         """
         super().__init__()
         reuse_freed_memory()
         model = from_bytes(model) if isinstance(model, bytes) else model
-        if external_files(model):
-            raise InputError(f"{name} keeps its weights in another file, which its hash does not cover")
+        self._threshold, self._shift = threshold, 0.0
         self._name, self._feed, self._batch, self._alone = name, feed, batch, alone
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._input, self.weights = str(model.graph.inputs[0].name), Weights(model, self.device) if trainable else None
@@ -62,23 +62,23 @@ class Twin(nn.Module):
         """Whether its scores rest on values that were rounded to whole steps."""
 
     def forward(self, images: Tensor, path: EulerPath | None = None, *, relaxed: bool = False) -> Tensor:
-        """Class scores from before any final softmax. `relaxed` lets flat parts of the graph leak gradient."""
-        return self._run(images, path, self._program.scores, leaking if relaxed else None)
+        """Compute class scores from before any final softmax. `relaxed` lets flat parts of the graph leak gradient."""
+        return self._scores(images, path, leaking if relaxed else None)
 
     def unrounded(self, images: Tensor, path: EulerPath | None = None) -> Tensor:
-        """The scores of its float form: the same graph and weights, with no activation rounded."""
-        return self._run(images, path, self._program.scores, grid.unrounded)
+        """Compute the scores of the float form: the same graph and weights, with no activation rounded."""
+        return self._scores(images, path, grid.unrounded)
 
     def rippled(self, images: Tensor, path: EulerPath | None = None, *, depth: float, sharpness: float) -> Tensor:
-        """The same scores, with a gradient that favours the values that are about to round the other way."""
-        return self._run(images, path, self._program.scores, partial(grid.rippled, depth, sharpness))
+        """Compute the scores, with a gradient that favours the values that are about to round the other way."""
+        return self._scores(images, path, partial(grid.rippled, depth, sharpness))
 
     def logits(self, images: Tensor, path: EulerPath | None = None) -> Tensor:
-        """The graph's own output."""
+        """Compute the graph's own output."""
         return self._run(images, path, self._program.output, None)
 
     def traced(self, images: Tensor, path: EulerPath | None, names: Container[str]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The output for one batch of the graph's own size, and the tensors of these names on the way to it."""
+        """Run one batch of the graph's own size, and give its output and the tensors of these names."""
         tensors = {self._input: images}
 
         def keep(node: ir.Node, inputs: object, results: Sequence[Tensor]) -> Tensor:
@@ -91,17 +91,20 @@ class Twin(nn.Module):
 
     @torch.no_grad()
     def output(self, images: Tensor, path: EulerPath | None = None) -> Logits:
-        """What the engine should give."""
+        """Compute what the engine should give."""
         return self.logits(images, path).cpu().numpy()
 
     def written_back(self) -> ir.Model:
-        """For a trainable twin: a copy of the graph, with the weights and scales as they are now."""
+        """Copy the graph of a trainable twin, with the weights and scales as they are now."""
         assert self.weights is not None
         return self.weights.written_back()
 
     @exact_arithmetic()
     def check_gradients(self, images: Tensor, path: EulerPath | None = None) -> Saturation:
-        """Raises `UnsupportedError` for a form of an operator that shows only when it is run."""
+        """Take a gradient, to raise any `UnsupportedError` that shows only then, and find where the output saturates.
+
+        From then on, the scores of a model with a `threshold` cross zero where its output crosses that.
+        """
         images = images.to(self.device)
         try:
             _, (logits,) = loss_gradient(partial(self, path=path), images, torch.sum)
@@ -109,7 +112,14 @@ class Twin(nn.Module):
             raise UnsupportedError(f"cannot take gradients through {self._name}: {describe(error)}") from error
         with torch.no_grad():
             group = images[:1].expand(self._batch or 1, -1, -1, -1)
-            return find_saturation(*self._program.tail(self._inputs(group, path)), logits.shape[1])
+            scores, finish = self._program.tail(self._inputs(group, path))
+            if (threshold := self._threshold) is not None:
+                self._shift = crossing(lambda level: finish(torch.full_like(scores, level)).max().item() > threshold)
+            return find_saturation(scores, lambda shifted: finish(shifted + self._shift), logits.shape[1])
+
+    def _scores(self, images: Tensor, path: EulerPath | None, adjust: Adjust | None) -> Tensor:
+        scores = self._run(images, path, self._program.scores, adjust)
+        return scores - self._shift if self._shift else scores
 
     def _run(self, images: Tensor, path: EulerPath | None, wanted: ir.Value, adjust: Adjust | None) -> Tensor:
         def run(group: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ TARGET_NAMES = tuple(name for name, backend in BACKENDS.items() if backend.is_ta
 
 
 def named_backend(name: str | None) -> type[Backend] | None:
-    """The backend of that name, or of `$EDGEPROOF_BACKEND`."""
+    """Find the backend of that name, or of `$EDGEPROOF_BACKEND`."""
     if not (name := name or os.environ.get("EDGEPROOF_BACKEND")):
         return None
     if name not in BACKENDS:
@@ -35,7 +35,7 @@ def named_backend(name: str | None) -> type[Backend] | None:
 
 
 def find_backend(name: str | None) -> type[Backend]:
-    """The named backend, or else the first that runs here."""
+    """Find the named backend, or else the first that runs here."""
     if found := named_backend(name) or next((each for each in BACKENDS.values() if not each.obstacle()), None):
         return found
     causes = (f"{each}: {BACKENDS[each].obstacle()}" for each in sorted(BACKENDS))

@@ -44,7 +44,7 @@ class Engine(ABC):
         """Run from `min_batch` to `max_batch` contiguous images, and return a new array."""
 
     def run(self, images: Batch, path: EulerPath | None = None) -> Logits:
-        """Logits for any number of images, split or padded to the sizes that the engine takes."""
+        """Compute logits for any number of images, split or padded to the sizes that the engine takes."""
         if self.min_batch <= len(images) <= self.max_batch and not self.few_sizes:
             return self._run_batch(np.ascontiguousarray(images), path)
         logits = np.empty((len(images), self.classes), np.float32)
@@ -58,7 +58,7 @@ class Engine(ABC):
         return logits
 
     def latency_ms(self, images: Batch, path: EulerPath | None = None) -> float:
-        """The time of one call with these images."""
+        """Time one call with these images."""
         start = time.perf_counter()
         self.run(images, path)
         return 1000 * (time.perf_counter() - start)
@@ -72,22 +72,23 @@ class Backend(Engine):
     """Whether variants are made for it, under its name."""
     simulates: ClassVar[bool] = True
     """Whether it computes correctly, if slowly, the variants that it does not deploy."""
+    formats: ClassVar[tuple[str, ...]] = ("onnx",)
     triton_backend: ClassVar[str] = "onnxruntime"
 
     @abstractmethod
     def __init__(
         self, model: bytes, *, threads: int | None = None, save_memory: bool = False, simulated: bool = False
     ) -> None:
-        """A `simulated` graph is made for another engine, and is to be computed as it is written."""
+        """Load a graph. A `simulated` one is made for another engine, and is to be computed as it is written."""
 
     @classmethod
     @abstractmethod
     def identity(cls) -> EngineIdentity:
-        """Raises `RequirementError`, with the cause, if this backend cannot run here."""
+        """Identify the engine, or raise `RequirementError`, with the cause, if it cannot run here."""
 
     @classmethod
     def obstacle(cls) -> str | None:
-        """Why it cannot run here."""
+        """Say why this backend cannot run here."""
         try:
             cls.identity()
         except RequirementError as error:
@@ -96,12 +97,12 @@ class Backend(Engine):
 
     @classmethod
     def deploys(cls, target: str | None, precision: Precision) -> bool:
-        """Whether this is a backend that such a variant was made for."""
+        """Tell whether this is a backend that such a variant was made for."""
         return target in (None, cls.name)
 
     @classmethod
     def triton_settings(cls, precision: Precision, largest: tuple[int, ...] | None) -> list[str]:
-        """The lines of a `config.pbtxt` that make Triton run a variant which was made for this backend.
+        """Give the lines of a `config.pbtxt` that make Triton run a variant which was made for this backend.
 
         `largest` is the shape of the largest batch that Triton will gather, or None if the batch size is fixed.
         """

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edgeproof.audit import audit, measuring
+from edgeproof.audit import audit
+from edgeproof.audit import run as auditing
 from edgeproof.datasets import SAMPLE
 from edgeproof.runtime import load
 
@@ -56,7 +57,7 @@ def test_uint8_examples_still_fool_the_served_model_once_saved_as_png(copy_bundl
 
 
 def test_an_interrupted_audit_resumes_and_ends_as_an_unbroken_one_does(copy_bundle, tmp_path, monkeypatch):
-    bundle, options, measure = copy_bundle("apode"), QUICK | {"samples": 24, "variants": ["fp32"]}, measuring.measure
+    bundle, options, measure = copy_bundle("apode"), QUICK | {"samples": 24, "variants": ["fp32"]}, auditing.measure
     calls = []
 
     def interrupted(*arguments):
@@ -66,9 +67,9 @@ def test_an_interrupted_audit_resumes_and_ends_as_an_unbroken_one_does(copy_bund
         calls.append(arguments)
         return measure(*arguments)
 
-    monkeypatch.setattr(measuring, "chunk_size", lambda shape: 6)
+    monkeypatch.setattr(auditing, "chunk_size", lambda shape: 6)
     whole = audit(bundle, **options, out=tmp_path / "whole")
-    monkeypatch.setattr(measuring, "measure", interrupted)
+    monkeypatch.setattr(auditing, "measure", interrupted)
     with pytest.raises(KeyboardInterrupt):
         audit(bundle, **options, out=tmp_path / "out")
     damaged, *_ = (tmp_path / "out").glob("unfinished-*/*.npz")

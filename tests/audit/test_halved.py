@@ -11,7 +11,6 @@ from edgeproof.audit.models.lineup import bundle_lineup
 from edgeproof.datasets import SAMPLE
 from edgeproof.perturb import Threat
 from edgeproof.runtime import Bundle
-from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
 
 
@@ -24,7 +23,7 @@ def on_any_processor(monkeypatch):
     ("variant", "eps", "used"), [("fp32", 0.05, True), ("fp32", 1e-4, False), ("int8-cpu", 0.05, False)]
 )
 def test_it_is_used_only_where_its_noise_is_small_beside_the_attack(bundles, sample, variant, eps, used):
-    model = bundle_lineup(Bundle.open(bundles["dcc-ecnn"]), [variant], CpuEngine).models[1]
+    model = bundle_lineup(Bundle.open(bundles["dcc-ecnn"]), [variant], "cpu").models[1]
     images, labels = torch.from_numpy(to_batch(sample.test.items[:32])), torch.tensor(sample.test.labels[:32])
     assert (halved.halved_twin(WorstExamples(model, images, labels, Threat(eps)), 32) is not None) is used
 

@@ -158,9 +158,10 @@ def test_a_few_images_on_which_the_attack_faltered_count_against_a_pass():
     reference, candidate = results(np.ones(500)), results(np.ones(500), {Sign.TWIN_ONLY: 1.0 * (np.arange(500) < 8)})
     terms = check_options(eps=0.1, checks=["adversarial"]).terms
     classes = ClassList("ab", np.arange(2), 500)
-    assert not list(signs_shown("model", candidate.adversarial.signs))
+    assert not list(signs_shown("model", candidate["adversarial"].signs))
     assert "faltered on 8 images" in judge(reference, candidate, terms, 0.05, [], classes).reasons[0]
-    assert judge(candidate, candidate, terms, 0.05, [], classes).verdict == "pass"
+    assert judge(candidate, candidate, terms, 0.05, [], classes).verdict == "inconclusive", "both show the sign"
+    assert judge(candidate, candidate, terms, 0.05, [], classes, copy=True).verdict == "pass"
 
 
 def test_broken_images_get_no_more_compute():

@@ -18,12 +18,12 @@ LAUNCHER += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "--n
 # Each process notes the chunks that it measures, and how each audit ends.
 PROGRAM = """
 import json, os, pathlib, sys
-from edgeproof.audit import audit, measuring, torchrun_processes
+from edgeproof.audit import audit, run as auditing, torchrun_processes
 from edgeproof.audit.attacks import efforts, suite
 from edgeproof.runtime import InputError
 
-rank, bundle, measure, seen = os.environ["RANK"], sys.argv[1], measuring.measure, {}
-measuring.chunk_size = lambda shape: 6
+rank, bundle, measure, seen = os.environ["RANK"], sys.argv[1], auditing.measure, {}
+auditing.chunk_size = lambda shape: 6
 suite.WORKAROUND = efforts.AttackPlan("workaround", efforts.pgd, (efforts.Round(3),), square_queries=5)
 
 def noted(job):
@@ -41,7 +41,7 @@ def run(name, **changes):
         outcome = str(error)
     seen[name] = outcome, chunks
 
-measuring.measure, stop_at = noted, 0
+auditing.measure, stop_at = noted, 0
 with torchrun_processes() as group:
     run("plain")
     if group.size > 1:
@@ -52,7 +52,7 @@ with torchrun_processes() as group:
         run("other terms", eps=0.03 + int(rank) / 100)
         run("other images", data=f"{rank}.npz")
         run("missing", data=f"{2 * int(rank)}.npz")
-    measuring.signs_shown = lambda name, signs: ["the first chunk makes every model suspect"]
+    auditing.signs_shown = lambda name, signs: ["the first chunk makes every model suspect"]
     run("suspect")
 pathlib.Path(f"{rank}.json").write_text(json.dumps(seen))
 """
@@ -78,7 +78,8 @@ def evidence(folder):
     with np.load(folder / "evidence.npz") as arrays:
         result = json.loads(str(arrays["audit"]))
         figures = [
-            {k: v for k, v in row.items() if k != "latency_ms"} for row in (result["reference"], *result["candidates"])
+            {k: v for k, v in row.items() if "latency_ms" not in k}
+            for row in (result["reference"], *result["candidates"])
         ]
         return {name: arrays[name] for name in arrays if name != "audit"}, figures
 

@@ -14,7 +14,7 @@ from edgeproof.cli import demo
 from edgeproof.compress import distillation, layers
 from edgeproof.datasets import SAMPLE, load_dataset
 from edgeproof.export.shipping import data as search_data
-from edgeproof.export.shipping import search
+from edgeproof.export.shipping import stages
 from edgeproof.runtime import load
 from edgeproof.runtime.bundle import sha256
 from edgeproof.runtime.engines import CpuEngine
@@ -60,7 +60,7 @@ def test_the_demo_runs_twice_and_overwrites_nothing(cli, checkpoints, tmp_path, 
     monkeypatch.setattr(search_data, "calibration_count", lambda shape: 16)
     monkeypatch.setattr(distillation, "MOST_UPDATES", 1)
     monkeypatch.setattr(demo, "_MAX_DROP", 1)  # So that these barely trained models have enough to lose.
-    monkeypatch.setattr(search, "_STEPS", ())
+    monkeypatch.setattr(stages, "_STEPS", ())
     monkeypatch.setattr(layers, "MAX_BLOCKS", 2)
 
     code, out, _ = cli("demo", "--out", tmp_path)

@@ -8,7 +8,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from edgeproof.export import export
-from edgeproof.graph import FileEngine, Interface, OnnxFile
+from edgeproof.graph import ModelFile, OnnxFile, Original
 from edgeproof.runtime import InputError
 
 
@@ -28,7 +28,7 @@ def small_model(file, weight=1.0, last="Relu"):
 
 def test_nan_scores_are_named_and_not_put_down_to_batch_mates(tmp_path):
     file = OnnxFile.read(small_model(tmp_path / "model.onnx", -1, "Log"))
-    assert not FileEngine(file, Interface.of(file, {}, None)).alone
+    assert not ModelFile.third_party(Original("model", file, {}), None).interface.alone
     with pytest.raises(InputError, match=r"model\.onnx gives NaN or infinite scores"):
         export(file.path, out=tmp_path / "bundle")
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from dataclasses import replace
 
@@ -9,43 +10,50 @@ import toys
 from PIL import Image
 
 from edgeproof.audit import Sampler, Screen, check_options
+from edgeproof.audit.run import Audit
 from edgeproof.audit.screen import Screening
-from edgeproof.audit.session import Session
 from edgeproof.compress import distillation, pruning
 from edgeproof.datasets import SAMPLE, Fingerprints
 from edgeproof.export import ship
-from edgeproof.export.shipping import choosing, search, shrinking, trials
+from edgeproof.export.shipping import candidates, stages, workbench
 from edgeproof.export.shipping import data as search_data
-from edgeproof.export.shipping.timing import Speed, Timer
-from edgeproof.export.targets import OPENVINO
-from edgeproof.graph import constant, rewrite
+from edgeproof.export.shipping import run as shipping
+from edgeproof.graph import ModelFile, constant, rewrite
 from edgeproof.runtime import Bundle, InputError, InputShape, load
-from edgeproof.runtime.engines import CpuEngine, OpenVinoEngine
+from edgeproof.runtime.engines import Engine
 from edgeproof.runtime.records import read_records, write_record
 
 LOOSE = {"data": SAMPLE, "eps": 2 / 255, "max_drop": 10, "samples": 80}
 QUICK = LOOSE | {"checks": ["clean"], "samples": 60}
-SHRUNK = search.Search._shrunk
+SHRUNK, OPEN = stages.Stages._shrunk, ModelFile.open
+
+
+def clock_by(monkeypatch, milliseconds):
+    """Each call of a search's engine takes the time that `milliseconds` gives its name, backend and batch size."""
+
+    def opened(file, backend):
+        engine = OPEN(file, backend)
+        engine.latency_ms = lambda images, path=None: milliseconds(file.name, backend.name, len(images))
+        return engine
+
+    monkeypatch.setattr(ModelFile, "open", opened)
+
+
+def by_the_work(name, backend, batch):
+    sizes = {"s": 4, "w": 100} | {letter: int(size) for letter, size in re.findall(r"-([sw])(\d+)", name)}
+    share = sizes["s"] / 4 * sizes["w"] / 100 * {"int8": 0.6, "bf16": 0.8}.get(name[:4], 1)
+    return batch * share * (0.9 if "openvino" in name else 1)
 
 
 @pytest.fixture(autouse=True)
-def small_search_and_no_clock(monkeypatch, tmp_path):
-    """A graph's time follows from its steps and precision, so that no test depends on the machine's load."""
-
-    def speed(self, option):
-        plan = option.plan
-        share = (plan.steps or 4) / 4 * {"int8": 0.6, "bf16": 0.8}.get(plan.precision, 1) * (plan.width or 100) / 100
-        share *= 0.9 if plan.target is OPENVINO else 1
-        share += 0.05 * len(option.tuning.float_blocks)
-        return Speed(share, 1 / share, share > 1)
-
-    real = Timer.speed
-    monkeypatch.setattr(Timer, "speed", lambda self, *given: (real if self.simulated else speed)(self, *given))
-    monkeypatch.setattr(CpuEngine, "latency_ms", lambda self, images, path=None: 1.0)
+def small_search_and_a_steady_clock(monkeypatch, tmp_path):
+    """Only the clock is replaced, so the real ratios choose the winner, and no test depends on the machine's load."""
+    clock_by(monkeypatch, by_the_work)
+    monkeypatch.setattr(Engine, "latency_ms", lambda self, images, path=None: 1.0)
     monkeypatch.setattr(search_data, "calibration_count", lambda shape: 32)
     monkeypatch.setattr(search_data, "_FEWEST_SCREENED", 60)
     monkeypatch.setattr(distillation, "MOST_UPDATES", 3)
-    monkeypatch.setattr(search.Search, "_shrunk", lambda self: [])
+    monkeypatch.setattr(stages.Stages, "_shrunk", lambda self: [])
     monkeypatch.chdir(tmp_path)
 
 
@@ -53,8 +61,8 @@ def screen_by(monkeypatch, keeps):
     """The screen's own figures, with the outcome that `keeps` gives a variant's name."""
     real = Screen.__call__
 
-    def rigged(self, subject):
-        found = real(self, subject)
+    def rigged(self, subject, **options):
+        found = real(self, subject, **options)
         return replace(found, kept=keeps(subject.name))
 
     monkeypatch.setattr(Screen, "__call__", rigged)
@@ -85,12 +93,12 @@ def test_it_ships_a_faster_variant_that_then_is_served(cli, checkpoints, tmp_pat
 
 def test_a_winner_that_the_audit_turns_down_is_not_shipped(checkpoints, tmp_path, monkeypatch):
     def ruined(graph, *_, **__):
-        monkeypatch.setattr(Screen, "__call__", lambda self, subject: Screening(0, {}, {}, True))
+        monkeypatch.setattr(Screen, "__call__", lambda *_, **__: Screening(0, {}, {}, True))
         return rewrite(graph, shuffled)
 
     screen_by(monkeypatch, lambda name: name == "fp32")
-    monkeypatch.setattr(trials, "distil", ruined)
-    monkeypatch.setattr(search, "_STEPS", ())
+    monkeypatch.setattr(workbench, "distil", ruined)
+    monkeypatch.setattr(stages, "_STEPS", ())
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE)
     assert (result.search.winner.tuning.fine_tuned, result.turned_down.verdict) == (True, "fail")
     assert (result.variant, result.verdict, load("bundle").variant) == ("fp32", "pass", "fp32")
@@ -121,19 +129,43 @@ def test_it_goes_on_to_float_layers_and_fine_tuning_before_it_settles_for_fp32(c
 
 
 def test_int8_that_is_slower_is_named_and_not_shipped(checkpoints, monkeypatch):
-    def speed(self, option):
-        return Speed(2, 1.5, True) if option.plan.precision == "int8" else Speed(1, 1, False)
-
-    monkeypatch.setattr(Timer, "speed", speed)
+    """It wins by far on a batch, but the runtime chooses by the time for one image."""
+    clock_by(monkeypatch, lambda name, backend, batch: 2 if "int8" in name else batch)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | {"samples": 40}, effort="quick")
     assert result.variant == "fp32"
     assert result.notes == ("slower than fp32 here for one image, or no faster: int8-cpu",)
 
 
+@pytest.mark.parametrize(
+    ("alone", "batched", "winner"),
+    [(0.5, 0.5, "int8-cpu"), (0.5, 0.2, "int8-openvino"), (0.9, 0.2, "int8-cpu"), (0.97, 0.01, "int8-cpu")],
+)
+def test_the_winner_has_the_best_geometric_mean_over_the_fastest_fp32(checkpoints, monkeypatch, alone, batched, winner):
+    """`fp32` takes 1 ms an image on OpenVINO and 2 on the other engine, and `int8-cpu` takes 0.4."""
+
+    def milliseconds(name, backend, batch):
+        costs = {"int8-openvino": alone if batch == 1 else batched, "int8-cpu": 0.4}
+        return batch * costs.get(name, 1 if backend == "openvino" else 2)
+
+    monkeypatch.delenv("EDGEPROOF_BACKEND")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    clock_by(monkeypatch, milliseconds)
+    screen_by(monkeypatch, lambda name: True)
+    found = ship(checkpoints["dcc-ecnn"], out="bundle", **QUICK).search
+    rows = {row.name: row for row in found.attempts}
+    assert (found.winner.name, rows["fp32"].backend, rows["int8-cpu"].speedup) == (
+        winner,
+        "openvino",
+        pytest.approx(2.5),
+    )
+    assert (rows["int8-openvino"].latency_ms, rows["int8-openvino"].speedup) == pytest.approx(
+        (alone, (alone * batched) ** -0.5)
+    )
+
+
 def test_with_no_target_it_tries_each_engine_and_the_bundle_then_serves_on_the_fastest(checkpoints, monkeypatch):
     monkeypatch.delenv("EDGEPROOF_BACKEND")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(OpenVinoEngine, "latency_ms", lambda self, images, path=None: 1.0)
     screen_by(monkeypatch, lambda name: True)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **QUICK)
     assert {row.backend for row in result.search.attempts} == {"cpu", "openvino"}
@@ -147,7 +179,7 @@ def test_with_no_target_it_tries_each_engine_and_the_bundle_then_serves_on_the_f
 )
 def test_a_latency_limit_takes_the_least_changed_variant_within_it(cli, checkpoints, monkeypatch, limit, variant, code):
     screen_by(monkeypatch, lambda name: not name.endswith("s1"))
-    monkeypatch.setattr(search, "_STEPS", (1, 3))
+    monkeypatch.setattr(stages, "_STEPS", (1, 3))
     options = "--data", SAMPLE, "--samples", 100, "--max-drop", 20, "--checks", "clean", "--max-latency", limit
     found, out, _ = cli("ship", checkpoints["apode"], "--out", "bundle", *options)
     assert (found, load("bundle").variant, "no variant that passes answers within" in out) == (code, variant, code == 3)
@@ -155,8 +187,8 @@ def test_a_latency_limit_takes_the_least_changed_variant_within_it(cli, checkpoi
 
 @pytest.fixture
 def shrinks(monkeypatch):
-    monkeypatch.setattr(search.Search, "_shrunk", SHRUNK)
-    monkeypatch.setattr(shrinking, "_WORK", (0.8, 0.6, 0.4))
+    monkeypatch.setattr(stages.Stages, "_shrunk", SHRUNK)
+    monkeypatch.setattr(candidates, "_WORK", (0.8, 0.6, 0.4))
     monkeypatch.setattr(pruning, "_STEP", 4)
     # A few updates would not repair it, so the copy keeps its name and the original's channels.
     monkeypatch.setattr(pruning.Pruner, "prune", lambda self, work: self._model)
@@ -190,8 +222,8 @@ def test_the_audits_go_from_the_largest_variant_down_and_stop_at_the_first_that_
     def check_graph(source, plan, graph, *others):
         return real(source, plan, rewrite(graph, shuffled) if plan.name == ruined else graph, *others)
 
-    real = choosing.check_graph
-    monkeypatch.setattr(choosing, "check_graph", check_graph)
+    real = shipping.check_graph
+    monkeypatch.setattr(shipping, "check_graph", check_graph)
     screen_by(monkeypatch, lambda name: True)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **QUICK | {"max_drop": 20})
     assert (result.search.winner.name, result.turned_down.candidates[0].name) == ("int8-cpu-w40", ruined)
@@ -207,7 +239,7 @@ def test_the_audits_go_from_the_largest_variant_down_and_stop_at_the_first_that_
 )
 def test_a_hopeless_model_is_not_trained_and_gets_the_best_precision(checkpoints, shrinks, monkeypatch, options, cause):
     screen_by(monkeypatch, lambda name: True)
-    monkeypatch.setattr(trials, "distil", None)
+    monkeypatch.setattr(workbench, "distil", None)
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **QUICK | options)
     assert (result.search.winner.name, any(cause in note for note in result.notes)) == ("int8-cpu", True)
 
@@ -229,13 +261,13 @@ def test_the_same_command_resumes_and_still_keeps_what_it_trained_on_from_audits
     screen_by(monkeypatch, lambda name: "w40" not in name)
     options, said = QUICK | {"out": "bundle", "max_drop": 20}, []
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Session, "run", interrupt)
+        patch.setattr(Audit, "run", interrupt)
         ship(checkpoints["dcc-ecnn"], remark=said.append, **options)
     assert said[-1] == "Interrupted. The same command goes on from here."
     before = Bundle.open("bundle").manifest
     with pytest.raises(InputError, match="exists"):
         ship(checkpoints["dcc-ecnn"], **options | {"max_drop": 19})
-    for place, name in [(trials, "distil"), (Screen, "__call__"), (Timer, "speed")]:
+    for place, name in [(workbench, "distil"), (Screen, "__call__"), (workbench, "time_engines")]:
         monkeypatch.setattr(place, name, None)
     result = ship(checkpoints["dcc-ecnn"], **options)
     assert (result.variant, Bundle.open("bundle").manifest) == ("int8-cpu-w60", before)
@@ -248,7 +280,7 @@ def test_the_screen_rejects_a_file_that_only_an_attack_on_its_rounding_breaks():
         toys.subject(sawtooth.sawtooth(*given)) for given in [(), ["quantized"], ["quantized", 0.03]]
     )
     options = check_options(eps=0.05, checks=["clean", "adversarial"])
-    screen = Screen.of(replace(reference, sha256="reference"), sample, options, None, 2000)
+    screen = Screen(reference, sample, "ab", options, None, 2000)
     rejected, kept = screen(bad), screen(good)
     assert (rejected.kept, rejected.images, rejected.accuracies) == (False, 250, {"clean": 1, "adversarial": 0})
     assert (kept.kept, kept.images, kept.accuracies) == (True, 300, {"clean": 1, "adversarial": 1})
@@ -259,10 +291,10 @@ def test_a_retrained_copy_is_forgiven_only_the_images_that_the_reference_barely_
     data = toys.make_data(600)
     pixels, signs = data.items.reshape(600, -1)[::13], 2 * data.labels[::13] - 1
     pixels[:, toys.STRONG], pixels[:, toys.FAINT] = 127.5 + signs * (lead - 0.5), 127.5 - signs * 4.5
-    reference, copy = (replace(toys.subject(toys.reader(x)), sha256=str(x)) for x in (toys.STRONG, toys.FAINT))
+    reference, copy = (toys.subject(toys.reader(x)) for x in (toys.STRONG, toys.FAINT))
     sample = Sampler(data, toys.SHAPE, Fingerprints(), 0)
-    screen = Screen.of(reference, sample, check_options(eps=None, checks=["clean"]), None, 2000)
-    assert (screen(copy).kept, replace(screen, retrained=True)(copy).kept) == (False, kept)
+    screen = Screen(reference, sample, "ab", check_options(eps=None, checks=["clean"]), None, 2000)
+    assert (screen(copy).kept, screen(copy, retrained=True).kept) == (False, kept)
 
 
 def test_a_model_with_no_robustness_ships_in_int8_on_the_other_checks(cli, test_data):
@@ -283,7 +315,7 @@ def test_it_takes_the_checks_that_the_user_chose(cli, checkpoints):
     ("options", "verdict"), [({"checks": ["adversarial"]}, "pass"), ({"eps": 1e-4}, "inconclusive")]
 )
 def test_fp32_is_judged_at_the_users_eps_where_the_verdict_depends_on_it(checkpoints, monkeypatch, options, verdict):
-    monkeypatch.setattr(search.Search, "_without_training", lambda self, targets: None)
+    monkeypatch.setattr(stages.Stages, "in_order", [])
     result = ship(checkpoints["dcc-ecnn"], out="bundle", **LOOSE | options | {"samples": 60}, effort="quick")
     assert (result.verdict, result.audit.eps) == (verdict, (LOOSE | options)["eps"])
 

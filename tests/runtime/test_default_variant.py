@@ -5,7 +5,8 @@ import pytest
 from edgeproof.runtime import Bundle, InputError, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import METHOD, AuditRecord, write_record
-from edgeproof.runtime.verdict import Drop, Terms
+from edgeproof.runtime.terms import Terms
+from edgeproof.runtime.verdict import Drop
 
 TERMS = Terms(eps=0.1, norm="linf", pixels="float", effort="standard", checks=("clean", "adversarial"), max_drop=0.02)
 HERE = CpuEngine.identity()

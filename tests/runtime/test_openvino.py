@@ -15,8 +15,8 @@ from edgeproof.runtime.engines import BACKENDS
 from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.probes import logit_error, probe_images
 from edgeproof.runtime.records import METHOD, AuditRecord, write_record
+from edgeproof.runtime.terms import Terms
 from edgeproof.runtime.triton import write_triton
-from edgeproof.runtime.verdict import Terms
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from scipy import ndimage
 
-from edgeproof.graph import FileEngine, Interface, OnnxFile
+from edgeproof.graph import ModelFile, read_original
+from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
 
 PIXELS = np.uint8(255 * ndimage.zoom(np.random.default_rng(0).random((40, 2, 2, 3)), (1, 8, 8, 1), order=1))
@@ -13,10 +14,8 @@ IMAGES = to_batch(PIXELS)
 
 
 def opened(path, **given):
-    file = OnnxFile.read(path)
-    interface = Interface.of(file, given, None)
-    engine = FileEngine(file, interface)
-    return engine, engine.twin()
+    file = ModelFile.third_party(read_original(path, given, None), None)
+    return file.open(CpuEngine), file.twin()
 
 
 def linear(path, dims, *, dtype=TensorProto.FLOAT, before=(), after=(), constants=(), outputs=("y",)):

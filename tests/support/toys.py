@@ -7,17 +7,18 @@ In the data, the first pixel is a strong sign of the class (0.5 +- 0.2 to 0.3) a
 import numpy as np
 from sketch import Sketch
 
-from edgeproof.audit.checks.results import AnswerResults, AttackResults, Results
+from edgeproof.audit.checks import Results
+from edgeproof.audit.checks.adversarial import AttackRows
+from edgeproof.audit.checks.check import Rows
 from edgeproof.audit.models.lineup import Lineup
 from edgeproof.audit.models.model import ModelUnderTest
 from edgeproof.audit.options import check_options
-from edgeproof.audit.session import Session
-from edgeproof.datasets import Dataset, Split
+from edgeproof.audit.run import Audit
+from edgeproof.datasets import Classes, Dataset, Split
 from edgeproof.graph import Twin
 from edgeproof.runtime import InputShape
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.paths import Paths
-from edgeproof.runtime.progress import silent
 
 SHAPE = InputShape(channels=1, height=2, width=3)
 STRONG, FAINT = 0, 1
@@ -64,27 +65,14 @@ def results(robust, signs=()):
     """Those of a model that is right on every clean image of two classes."""
     labels, never = np.arange(len(robust)) % 2, np.zeros(len(robust), bool)
     flags = {"within_reach": never, "met_workaround": never, "found_by": never}
-    attack = AttackResults(scores=robust, answers=labels, signs=dict(signs), **flags)
-    return Results(labels=labels, clean=AnswerResults(scores=np.ones(len(robust)), answers=labels), adversarial=attack)
+    attack = AttackRows(scores=robust, answers=labels, signs=dict(signs), **flags)
+    return Results(labels, {"clean": Rows(scores=np.ones(len(robust)), answers=labels), "adversarial": attack})
 
 
 def run(*subjects, data=None, eps=0.1, samples=400, checks=("clean", "adversarial"), cifar10_c=None, **options):
     data = make_data() if data is None else data
     classes = tuple(map(str, range(subjects[0].engine.classes)))
-    return (
-        Session(
-            Lineup(
-                list(subjects),
-                InputShape(**dict(zip(("height", "width", "channels"), data.items.shape[1:], strict=True))),
-                classes,
-            ),
-            Dataset("toy", classes, data, None),
-            check_options(eps=eps, samples=samples, checks=checks, **options),
-            cifar10_c=cifar10_c,
-            out=None,
-            progress=silent,
-            remark=print,
-        )
-        .run()
-        .result
-    )
+    shape = InputShape(**dict(zip(("height", "width", "channels"), data.items.shape[1:], strict=True)))
+    options = check_options(eps=eps, samples=samples, checks=checks, **options)
+    lineup, dataset = Lineup(list(subjects), shape, Classes(classes)), Dataset("toy", classes, data, None)
+    return Audit(lineup, dataset, options, cifar10_c, remark=print).run()

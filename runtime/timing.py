@@ -1,0 +1,59 @@
+"""The one way to time engines, which `bench`, `export`, `ship` and the audit share."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .engines import Engine
+from .paths import Paths
+from .probes import probe_images
+from .progress import Progress, silent
+from .schema import InputShape
+
+__all__ = ["Times", "time_engines"]
+
+_TURNS = 9
+_BRIEF_SECONDS, _BRIEF_CALLS = 0.09, 50
+
+
+@dataclass(frozen=True)
+class Times:
+    turns: Sequence[Sequence[float]]
+    """The milliseconds of each call, by turn."""
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(map(statistics.median, self.turns))
+
+    def speedup_over(self, other: "Times") -> float:
+        """Compare the two turn by turn, so that a burst of load which slows both cancels out."""
+        pairs = zip(other.turns, self.turns, strict=True)
+        return statistics.median(statistics.median(theirs) / statistics.median(ours) for theirs, ours in pairs)
+
+
+def time_engines(
+    cases: Sequence[tuple[Engine, Paths | None, int]],
+    shape: InputShape,
+    *,
+    seconds: float | None = None,
+    progress: Progress = silent,
+) -> list[Times]:
+    """Time each engine, with its paths and at its batch size, for `seconds` or else briefly.
+
+    The cases take turns, so that a machine that warms up or gets busy slows them all alike.
+    """
+    rng, probes, turns = np.random.default_rng(0), probe_images(shape), [list[list[float]]() for _ in cases]
+    for turn in range(_TURNS):
+        progress("timing", turn, _TURNS)
+        for (engine, paths, size), own in zip(cases, turns, strict=True):
+            images, calls = np.resize(probes, (size, *shape.chw)), list[float]()
+            if not turn:  # The first call at a size may compile the graph.
+                engine.run(images, paths.first if paths else None)
+            end = time.perf_counter() + (seconds or _BRIEF_SECONDS) / _TURNS
+            while not calls or (time.perf_counter() < end and (seconds or len(calls) < _BRIEF_CALLS)):
+                calls.append(engine.latency_ms(images, paths.draw(rng) if paths else None))
+            own.append(calls[1:] or calls)  # A turn's first call finds the caches cold.
+    return list(map(Times, turns))

@@ -109,8 +109,9 @@ class Screen:
                     drops[check].mean + lost.std() * ((not retrained) * len(lost) ** -0.5 + self._margin)
                 )
             collapses = find_collapses(theirs, ours, self._classes, terms, ALPHA)
-            collapse = next((each.reason for each in collapses if each.fails_below > terms.max_drop), None)
-            kept = collapse is None and max(likely_bounds) <= terms.max_drop
+            last = part is self._parts[-1]
+            collapse = next((c.reason for c in collapses if c.fails_below > terms.max_drop or (last and c.gross)), None)
+            kept = collapse is None and all(bound <= terms.max_drop for bound in likely_bounds)
             return Screening(len(ours.labels), {check: ours.means[check] for check in drops}, drops, kept, collapse)
 
         for part in self._parts[:-1]:

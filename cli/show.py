@@ -79,8 +79,9 @@ def _conclusion(audit: "AuditResult | None", title: str, verdict: "Verdict") -> 
     if audit:
         say(*(f"Warning: {printable(warning)}." for warning in audit.warnings))
         say(printable(f"The verdict covers {audit.covers}."))
-    plain = audit and audit.unchanged and verdict == "pass"
-    say(Text.assemble(f"{title}: ", "PASS, only in that nothing was changed" if plain else _verdict(verdict)))
+    plain = bool(audit and audit.unchanged and verdict == "pass")
+    say(*["Nothing was changed, so nothing could be lost."] * plain)
+    say(Text.assemble(f"{title}: ", "PASS" if plain else _verdict(verdict)))
 
 
 def _findings(result: "AuditResult") -> None:

@@ -30,7 +30,7 @@ _LEVELS = {
     "linf": [level / 255 for level in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)],
     "l2": [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8],
 }
-_TRIED_AT_ONCE, _MOST_TRIED = 64, 500
+_TRIED_AT_ONCE, _MOST_TRIED = 64, 2000
 _PLAINLY_ROBUST = 0.3
 _FRAGILE_ALPHA = 0.01
 """Low, since the bound is looked at after every few images."""

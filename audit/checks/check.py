@@ -80,6 +80,8 @@ class Collapse:
     reason: str
     fails_below: float
     """It is proven against any lower limit."""
+    gross: bool = True
+    """Whether it was measured beyond the limit, so that more images would likely prove it."""
 
 
 class Check(ABC):

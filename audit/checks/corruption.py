@@ -100,7 +100,9 @@ class Corruption(Check):
                 loss = (
                     f"its {terms.score_name(name)} drops by {points(drop.mean)} points, and may by {points(drop.upper)}"
                 )
-                yield Collapse(name, f"without its gains under {first_few(gains.tolist())}, {loss}", drop.lower)
+                yield Collapse(
+                    name, f"without its gains under {first_few(gains.tolist())}, {loss}", drop.lower, gross=False
+                )
 
     def figures(self, rows: CorruptionRows, reference: CorruptionRows) -> dict[str, Any]:
         errors, baseline = _by_corruption(rows.cells), _by_corruption(reference.cells)

@@ -135,7 +135,7 @@ def test_a_read_only_bundle_is_audited_all_the_same(bundles, monkeypatch):
     def refuse(*_):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr("edgeproof.audit.verdict.keeping.write_record", refuse)
+    monkeypatch.setattr("edgeproof.runtime.records.write_record", refuse)
     result = audit(bundles["dcc-ecnn"], data=SAMPLE, variants=["fp32"], checks=["clean"])
     assert result.verdict == "pass"
     assert "Read-only" in result.warnings[0]

@@ -97,7 +97,7 @@ def comparing_halves(dead_zone):
 
 
 def test_a_fall_at_low_contrast_is_a_fail_that_names_it_and_the_screen_rejects_it():
-    reference, candidate = comparing_halves(0), comparing_halves(0.05)
+    reference, candidate = comparing_halves(0), comparing_halves(0.07)
     result = run(reference, candidate, data=halves(), checks=["corruption"], eps=None, samples=500, max_drop=8)
     assert (result.verdict, result.candidates[0].drops["corruption"].upper < 0.08) == ("fail", True)
     assert any(

@@ -90,7 +90,9 @@ def test_images_that_were_measured_without_a_twin_are_not_resumed_with_one(copy_
     """They met only the weaker attacks, and the doubt about those would be gone."""
     bundle, options = copy_bundle("dcc-ecnn"), QUICK | {"samples": 4, "variants": ["fp32"], "out": tmp_path / "out"}
     with monkeypatch.context() as patch:
-        patch.setattr("edgeproof.audit.trial._run_once", lambda model, _: model.lacking_twin(MemoryError("no memory")))
+        patch.setattr(
+            "edgeproof.audit.run._with_working_twin", lambda model, _: model.lacking_twin(MemoryError("no memory"))
+        )
         patch.setattr("edgeproof.audit.journal.Journal.discard", lambda journal: None)
         assert audit(bundle, **options).reference.doubts
     assert list((tmp_path / "out").glob("unfinished-*/*.npz"))

@@ -14,6 +14,7 @@ from edgeproof.runtime import Bundle, InputError, load
 from edgeproof.runtime.atomic import exclusive
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import read_records, write_record
+from edgeproof.runtime.verdict import Drop
 
 CHEAP = {"data": SAMPLE, "variants": ["int8-cpu"], "checks": ["clean"], "samples": 200, "max_drop": 5}
 
@@ -50,7 +51,7 @@ def test_a_weaker_audit_shows_the_earlier_fail_and_does_not_lift_it(copy_bundle,
     audit(bundle.folder, **CHEAP)
     (passed,) = read_records(bundle)
     terms = passed.terms.model_copy(update={"eps": 12 / 255, "checks": ("adversarial",)})
-    write_record(bundle, passed.model_copy(update={"verdict": "fail", "terms": terms}))
+    write_record(bundle, passed.model_copy(update={"verdict": "fail", "terms": terms, "sets_terms": True}))
     assert audit(bundle.folder, out=tmp_path / "out", **CHEAP).verdict == "pass"
     assert load(bundle.folder).variant == "fp32"
     assert all(
@@ -63,8 +64,8 @@ def test_a_fail_that_cannot_be_kept_is_in_every_output(cli, copy_bundle, monkeyp
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("edgeproof.audit.verdict.keeping.write_record", full)
-    monkeypatch.setattr("edgeproof.audit.verdict.compare.decide", lambda *_: "fail")
+    monkeypatch.setattr("edgeproof.runtime.records.write_record", full)
+    monkeypatch.setattr("edgeproof.audit.verdict.compare.drop_between", lambda *_: Drop(mean=0.5, lower=0.4, upper=0.6))
     command = "audit", copy_bundle("dcc-ecnn"), "--data", SAMPLE, "--checks", "clean", "--variant", "int8-cpu"
     code, printed, _ = cli(*command, "--out", "out")
     warning = "the FAIL of int8-cpu could not be kept"

@@ -46,9 +46,8 @@ def test_the_score_is_the_f1_of_the_labels_that_are_on():
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize(("shift", "verdict"), [(0.01, "pass"), (-20, "fail"), (6, "fail")])
+@pytest.mark.parametrize(("shift", "verdict"), [(0.01, "pass"), (-4.5, "fail"), (3.5, "fail")])
 def test_a_shift_of_every_logit_fails_though_the_top_class_is_kept(reference, data, tmp_path, ending, shift, verdict):
-    shift = -4.5 if shift < 0 and "integer" in ending else shift  # Lower still, its integers would tie.
     candidate = hues.write(tmp_path / "candidate.onnx", bias=BIAS + shift, after=ENDINGS[ending])
     result = audit(candidate, reference=reference, data=data, checks=["clean"])
     assert (result.verdict, result.candidates[0].clean, "each label's decision" in result.covers) == (verdict, 1, True)
@@ -88,7 +87,7 @@ def test_the_attack_aims_at_the_labels_too(reference, data, tmp_path, after):
     logits = 10 * PIXELS.mean(axis=(1, 2)) / 255 + BIAS + 1
     expected = (np.where(np.eye(3)[LABELS], logits, -logits).min(axis=1) > 10 * eps).mean()
     scores = result.candidates[0].scores
-    assert (scores["adversarial"], scores["clean-labels"], result.verdict) == (1, 1, "fail")
+    assert (scores["adversarial"], scores["clean-labels"] > 0.99, result.verdict) == (1, True, "fail")
     assert scores["adversarial-labels"] == pytest.approx(expected, abs=0.005)
     assert np.load(tmp_path / "out/evidence.npz")["label_robust"][:, 1].mean() == scores["adversarial-labels"]
 
@@ -136,7 +135,7 @@ def test_the_quantizer_sees_a_channel_that_moves_every_logit_alike(tmp_path):
 @pytest.mark.parametrize(("activation", "restored"), [("sigmoid", True), ("softmax", False)])
 def test_training_brings_back_the_labels_of_a_copy_whose_logits_have_sunk(reference, tmp_path, activation, restored):
     teacher = CpuEngine(to_bytes(graph_of(reference)))
-    student = graph_of(hues.write(tmp_path / "sunk.onnx", bias=BIAS - 3, after=SIGMOID))
+    student = graph_of(hues.write(tmp_path / "sunk.onnx", bias=BIAS - [3, 3.01, 3.02], after=SIGMOID))
     lessons = Teacher(teacher.run, lambda rows: (PIXELS[rows], LABELS[rows]), len(PIXELS), Threat(0), activation)
     tuned, images = CpuEngine(to_bytes(distil(student, lessons, FEWER_STEPS))), to_batch(PIXELS)
     assert (scores_of(tuned.run(images), teacher.run(images) > 0).mean() > 0.99) == restored

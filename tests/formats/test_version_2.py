@@ -10,7 +10,7 @@ import safetensors
 from fields import within
 
 from edgeproof.runtime import Bundle, load
-from edgeproof.runtime.records import interface_digest, read_records
+from edgeproof.runtime.records import choose_variant, interface_digest, read_records
 from edgeproof.runtime.verify import verify
 from edgeproof.train import load_checkpoint
 
@@ -27,6 +27,16 @@ def test_each_bundle_opens_with_every_field_variant_and_verdict(folder):
         load(folder, variant=name, backend="cpu")  # It checks the probe logits.
     digests = [record.interface_sha256 for record in read_records(bundle)]
     assert digests == [interface_digest(bundle.manifest)] * len(list(folder.glob("audits/*")))
+
+
+def test_a_pass_that_did_not_judge_the_labels_of_a_sigmoid_no_longer_makes_the_default(tmp_path):
+    bundle = Bundle.open(shutil.copytree(V2 / "bundle", tmp_path / "bundle"))
+    for file in bundle.folder.glob("audits/*"):
+        written = json.loads(file.read_text())
+        written["terms"] |= {"effort": "standard", "checks": ["clean"], "eps": None}
+        file.write_text(json.dumps(written | {"verdict": "pass", "fp32_latency_ms": None}))
+    choice = choose_variant(bundle, read_records(bundle)[0].engine)
+    assert (choice.variant, "did not read its scores as a sigmoid does" in choice.reason) == ("fp32", True)
 
 
 def test_a_photo_is_scaled_fed_and_answered_as_the_original_did():

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -47,9 +46,9 @@ def test_the_searchs_screen_takes_every_gradient_exactly(backward_passes):
     reference, rounded = (toys.subject(toys.reader(toys.STRONG, rounded=rounded)) for rounded in (False, True))
     sample = Sampler(toys.make_data(20), toys.SHAPE, Fingerprints(), 0)
     sample.take(20)
-    screen = Screen.of(reference, sample, check_options(eps=0.1, checks=["adversarial"]), None, 100)
+    screen = Screen(reference, sample, "ab", check_options(eps=0.1, checks=["adversarial"]), None, 100)
     before = len(backward_passes)
-    screen(replace(rounded, sha256="another"))
+    screen(rounded)
     assert (set(backward_passes), 0 < before < len(backward_passes)) == ({EXACT}, True)
 
 

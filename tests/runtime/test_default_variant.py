@@ -4,7 +4,7 @@ import pytest
 
 from edgeproof.runtime import Bundle, InputError, load
 from edgeproof.runtime.engines import CpuEngine
-from edgeproof.runtime.records import METHOD, AuditRecord, write_record
+from edgeproof.runtime.records import METHOD, AuditRecord, interface_digest, write_record
 from edgeproof.runtime.terms import Terms
 from edgeproof.runtime.verdict import Drop
 
@@ -14,6 +14,10 @@ HERE = CpuEngine.identity()
 
 def terms(**changes):
     return {"terms": TERMS.model_copy(update=changes)}
+
+
+def old(method):
+    return {"format_version": 1, "method": method}
 
 
 def failure(check, **changes):
@@ -36,8 +40,21 @@ def failure(check, **changes):
         ([terms(checks=("clean",), eps=None), {"latency_ms": 1.1}], "int8-cpu", "and attacks at"),
         ([{"missing_classes": ("Bag",)}], "int8-cpu", "lacked (Bag)"),
         ([{"verdict": "fail"}, {}], "fp32", "a FAIL stands"),
-        ([failure("adversarial", effort="full"), {}], "fp32", "a FAIL stands"),
+        ([{}, failure("adversarial", effort="full")], "fp32", "a FAIL stands"),
+        ([{}, failure("adversarial", eps=0.3)], "int8-cpu", "the fastest to pass"),
+        ([{}, failure("clean", eps=0.3)], "fp32", "a FAIL stands"),
+        ([{}, failure("corruption", checks=("corruption",))], "int8-cpu", "the fastest to pass"),
+        ([{}, failure("clean", model_labelled=True)], "int8-cpu", "the fastest to pass"),
         ([failure("adversarial", eps=0.3), {}], "fp32", "a FAIL stands"),
+        ([failure("adversarial", eps=0.3), {"sets_terms": True}], "int8-cpu", "the fastest to pass"),
+        ([failure("clean"), terms(max_drop=0.04) | {"sets_terms": True}], "fp32", "a FAIL stands"),
+        ([failure("clean"), terms(max_drop=0.06) | {"sets_terms": True}], "int8-cpu", "within 6 points"),
+        (
+            [{}, terms(max_drop=0.01) | {"sets_terms": True, "verdict": "inconclusive"}],
+            "fp32",
+            "not on the bundle's terms",
+        ),
+        ([{"verdict": "inconclusive"}, terms(pixels="uint8")], "fp32", "not on the bundle's terms"),
         ([failure("adversarial"), terms(norm="l2")], "fp32", "a FAIL stands"),
         ([failure("clean", max_drop=0.01), {}], "fp32", "a FAIL stands"),
         ([failure("clean") | {"engine": HERE.model_copy(update={"version": "0.1"})}, {}], "fp32", "a FAIL stands"),
@@ -46,22 +63,26 @@ def failure(check, **changes):
         ([{"engine": HERE.model_copy(update={"processor": "another"})}], "fp32", "passed on another engine"),
         ([{"engine": HERE.model_copy(update={"version": "0.1"})}], "fp32", "passed on another engine"),
         ([{"variant": "fp32", "verdict": "fail", **terms(effort="quick")}], "reference", "fp32 failed an audit"),
-        ([{"method": 1}], "fp32", "did not attack its rounding: run `edgeproof audit`"),
-        ([{"method": 1}, {"method": 1, "variant": "fp32", "latency_ms": 2}], "fp32", "did not attack its rounding"),
-        ([{"method": 1, "variant": "fp32"}], "fp32", "the fastest to pass"),
-        ([{"method": 1}, {}], "int8-cpu", "the fastest to pass"),
+        ([old(1)], "fp32", "did not attack its rounding: run `edgeproof audit`"),
+        ([old(1), {}], "int8-cpu", "the fastest to pass"),
+        ([old(2)], "int8-cpu", "the fastest to pass"),
+        ([old(2) | terms(checks=("clean", "corruption"))], "fp32", "hide a loss in another: run `edgeproof audit`"),
+        ([old(2) | terms(checks=("clean",), eps=None, unattacked="fragile")], "fp32", "left out the attack"),
+        ([old(2) | {"verdict": "inconclusive"}, old(2) | terms(max_drop=0.2)], "fp32", "not on the bundle's terms"),
+        ([old(2), old(2) | failure("adversarial", eps=0.3)], "fp32", "a FAIL stands"),
     ],
 )
 def test_audits_choose_the_variant(copy_bundle, records, served, reason):
     bundle = Bundle.open(copy_bundle("apode"))
-    for changes in records:
+    for day, changes in enumerate(records, 1):
         name = changes.get("variant", "int8-cpu")
         passing = {
-            "created": datetime(2026, 1, 1),
+            "created": datetime(2026, 1, day),
             "method": METHOD,
             "variant": name,
             "sha256": bundle.variant(name).sha256,
             "reference_sha256": bundle.variant("reference").sha256,
+            "interface_sha256": interface_digest(bundle.manifest),
             "engine": HERE,
             "terms": TERMS,
             "samples": 1000,

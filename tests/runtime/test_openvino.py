@@ -14,7 +14,7 @@ from edgeproof.runtime import Bundle, load
 from edgeproof.runtime.engines import BACKENDS
 from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.probes import logit_error, probe_images
-from edgeproof.runtime.records import METHOD, AuditRecord, write_record
+from edgeproof.runtime.records import METHOD, AuditRecord, interface_digest, write_record
 from edgeproof.runtime.terms import Terms
 from edgeproof.runtime.triton import write_triton
 
@@ -84,6 +84,7 @@ def test_load_takes_the_fastest_pair_of_engine_and_variant(copy_bundle, no_named
     terms = Terms(eps=0.1, norm="linf", pixels="float", effort="standard", checks=("adversarial",), max_drop=0.02)
     for backend, name, latency in passes:
         hashes = {"sha256": bundle.variant(name).sha256, "reference_sha256": bundle.variant("reference").sha256}
+        hashes["interface_sha256"] = interface_digest(bundle.manifest)
         facts = {"created": datetime(2026, 1, 1), "method": METHOD, "terms": terms, "samples": 999, "verdict": "pass"}
         engine = BACKENDS[backend].identity()
         record = AuditRecord(variant=name, engine=engine, reasons=(), drops={}, latency_ms=latency, **hashes, **facts)

@@ -74,14 +74,19 @@ class Measurement(Record):
     """Why its figures may be too good."""
 
 
-class Judged(Measurement):
-    """A candidate, with its verdict."""
-
+class Judgement(Record):
     verdict: Verdict
     drops: dict[CheckName, Drop]
     reasons: tuple[str, ...]
     """Why the verdict is not a pass."""
     collapses: dict[CheckName, float]
+    final: bool = Field(default=True, exclude=True)
+    """False if more images could still settle it."""
+
+
+class Judged(Judgement, Measurement):
+    """A candidate, with its verdict."""
+
     unchanged: bool
     """Whether it is the reference itself: the same bytes, fed in the same way, on the same engine."""
     fp32_latency_ms: float | None
@@ -142,7 +147,7 @@ class AuditResult(Record):
 
     @property
     def engines(self) -> list[EngineIdentity]:
-        """Those that judged the candidates, or else the reference."""
+        """The engines that judged the candidates, or else the reference."""
         return list(dict.fromkeys(row.engine for row in self.candidates or self.models))
 
     @property

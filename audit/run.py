@@ -119,16 +119,12 @@ def audit(
         if bundle is None:
             lineup = file_lineup([model] if reference is None else [reference, model], given, dataset, judge)
             return Audit(lineup, dataset, asked, cifar10_c, folder, processes, progress, remark)
-        verdicts, lineup = (
-            Verdicts(bundle, read_records(bundle, skip_damaged=True)),
-            bundle_lineup(bundle, variants, backend, url),
-        )
-        classes = (
-            renamed_classes(lineup.classes, names) if (names := given.get("classes")) is not None else lineup.classes
-        )
-        lineup = replace(
-            lineup, classes=classes, bundle_terms=own.terms if (own := verdicts.terms) and not set_terms else None
-        )
+        verdicts = Verdicts(bundle, read_records(bundle, skip_damaged=True))
+        lineup = bundle_lineup(bundle, variants, backend, url)
+        if (names := given.get("classes")) is not None:
+            lineup = replace(lineup, classes=renamed_classes(lineup.classes, names))
+        if (own := verdicts.terms) and not set_terms:
+            lineup = replace(lineup, bundle_terms=own.terms)
         ready = Audit(lineup, dataset, asked, cifar10_c, folder, processes, progress, remark)
         counts = will_it_count(verdicts, lineup.models[1:], ready.options.terms, ready.data_summary, ready.sizes[-1])
         remark(printable(_DRY_RUN if dry_run else _SETS_TERMS if set_terms else counts))
@@ -198,24 +194,20 @@ class Audit:
         trial, self._share_new = sampler.take(trial_size(lineup.shape)), sampler.share_new
         if trial is None:
             self._untried[0] = self._untried[0].doubted("every image in this data was used in training or calibration")
-            trial = (sampler := Sampler(split, lineup.shape, Fingerprints(), asked.seed + 1)).first(
-                trial_size(lineup.shape)
-            )
+            sampler = Sampler(split, lineup.shape, Fingerprints(), asked.seed + 1)
+            trial = sampler.first(trial_size(lineup.shape))
         seconds_to_draw, expected = (time.perf_counter() - start) / len(trial), round(self._share_new * len(split))
         self._images, reference = sampler.again(asked.seed), self._untried[0]
         if lineup.third_party and dataset.labelling == "given":
             check_feeding(reference.name, reference.engine, trial.pixels, trial.labels.numpy(), lineup.classes.names)
-        self.data_summary = summarise_data(printable(dataset.name), len(in_data), reference, trial)
+        self.data_summary = summarise_data(dataset.name, split, reference, trial)
         self._models, self.options = self._untried, self._asked
         self._settle_the_attack(sampler, trial)
 
         busy = min(processes.size, math.ceil(min(self.sizes[0], expected) / chunk_size(lineup.shape)))
         self._forecast = Forecast(self.sizes if compared else self.sizes[:1], expected, busy, remark)
-        timed = Job(
-            [*dict.fromkeys(first_alike(self._models).values())],
-            trial[: min(32, 2 * twin_batch(lineup.shape))],
-            self.options,
-        )
+        distinct = list(dict.fromkeys(first_alike(self._models).values()))
+        timed = Job(distinct, trial[: min(32, 2 * twin_batch(lineup.shape))], self.options)
         self._forecast.estimate(seconds_to_draw + seconds_an_image(timed))
         if self.options.attacked:
             self._try_the_twins(trial)
@@ -263,11 +255,8 @@ class Audit:
 
     def _try_the_twins(self, trial: Chunk) -> None:
         """Find the doubts about each twin, and choose eps if it is still open."""
-        same, few, step = (
-            first_alike(self._models),
-            trial[: min(32, max(8, self.sizes[0] // 10))],
-            self.lineup.input_step,
-        )
+        same, step = first_alike(self._models), self.lineup.input_step
+        few = trial[: min(32, max(8, self.sizes[0] // 10))]
         doubts = {model: list(about_the_twin(model, few)) for model in dict.fromkeys(same.values())}
         for model in (model for model in doubts if model.twin is None):
             self._remark(f"{model.without_twin}.")
@@ -278,9 +267,8 @@ class Audit:
         if self.options.terms.eps is None:
             self._progress("choosing eps", 0, 1)
             guide, some = next(m for m in self._models if m.twin), trial[: max(len(few), chunk_size(trial.shape) // 2)]
-            self.options = self.options.with_terms(
-                eps=budget.halving_eps(guide, some, self.options.threat, least=step or 0)
-            )
+            eps = budget.halving_eps(guide, some, self.options.threat, least=step or 0)
+            self.options = self.options.with_terms(eps=eps)
             self._progress("choosing eps", 1, 1)
         more = list(budget.about_the_eps(self.options.threat, trial.pixels[0].size)) if len(same) > 1 else []
         if step and budget.INPUT_STEP * 0.99 <= self.options.threat.radius < 0.99 * step:
@@ -292,13 +280,11 @@ class Audit:
         files = [(model.identity, model.engine.runs_on, model.twin is None, model.masked) for model in models]
         method = version("edgeproof"), METHOD, options.terms, options.attacks, options.seed
         identity, cifar10_c = json.dumps([files, method], default=str), self._cifar10_c and self._cifar10_c.folder
-        self._agree(
-            f"{identity} {self.sizes} {[m.doubts for m in models]} {bool(cifar10_c)}", "files, engines and options"
-        )
+        judging = self.sizes, [model.doubts for model in models], bool(cifar10_c)
+        self._agree(f"{identity} {judging}", "files, engines and options")
         self.journal = self._out and Journal(self._out, f"{identity} {cifar10_c}", len(models))
-        return compare(
-            models, self._grow, options.terms, self.sizes, replace(self._classes, copies=self._images.copies)
-        )
+        classes = replace(self._classes, copies=self._images.copies)
+        return compare(models, self._grow, options.terms, self.sizes, classes)
 
     @property
     def _done(self) -> int:
@@ -358,9 +344,8 @@ class Audit:
     def _result(self, found: Comparison) -> AuditResult:
         lineup, options, terms = self.lineup, self.options, self.options.terms
         few = self._images.first(min(self._images.taken, _CURVE_IMAGES, chunk_size(lineup.shape)))
-        reference, candidates = measurements(
-            found, lineup, few, options.threat if self.journal and options.attacked else None
-        )
+        threat = options.threat if self.journal and options.attacked else None
+        reference, candidates = measurements(found, lineup, few, threat)
         result = AuditResult(
             format_version=2 if terms.model_labelled else 1,  # A reader of version 1 would take agreement for accuracy.
             model=lineup.name or reference.name,
@@ -420,10 +405,7 @@ class Audit:
 
 def _with_working_twin(model: ModelUnderTest, chunk: Chunk) -> ModelUnderTest:
     try:
-        return (
-            replace(model, saturation=model.twin.check_gradients(chunk.images, model.draw_path()))
-            if model.twin
-            else model
-        )
+        saturation = model.twin.check_gradients(chunk.images, model.draw_path()) if model.twin else (None, None)
+        return replace(model, saturation=saturation)
     except UnsupportedError as error:
         return model.lacking_twin(error)

@@ -105,9 +105,8 @@ class Screen:
                 drops[check] = _at_most(paired_drop(lost, 0), float(suggested.mean()))
                 # The audit has one chance, so the screen allows for having been lucky by a standard error. A retrained
                 # graph needs no such room: these images are hard on it, and a larger one is audited before it.
-                likely_bounds.append(
-                    drops[check].mean + lost.std() * ((not retrained) * len(lost) ** -0.5 + self._margin)
-                )
+                luck = 0 if retrained else len(lost) ** -0.5
+                likely_bounds.append(drops[check].mean + lost.std() * (luck + self._margin))
             collapses = find_collapses(theirs, ours, self._classes, terms, ALPHA)
             last = part is self._parts[-1]
             collapse = next((c.reason for c in collapses if c.fails_below > terms.max_drop or (last and c.gross)), None)
@@ -130,9 +129,8 @@ class Screen:
         sets = [*(sets[0] for sets in part.images.values()), *(torch.tensor(x).permute(0, 3, 1, 2) for x in examples)]
         images, labels = torch.cat(sets), part.job.chunk.labels.repeat(len(sets))
         labels = exact.decisions(images) if self.options.terms.multi_label else labels
-        ours, theirs = (
-            margin(torch.from_numpy(each.engine.run(images.numpy(), path)), labels) for each in (model, exact)
-        )
+        outputs = (torch.from_numpy(each.engine.run(images.numpy(), path)) for each in (model, exact))
+        ours, theirs = (margin(each, labels) for each in outputs)
         return float((ours - theirs).abs().mean().nan_to_num(math.inf))
 
     @property
@@ -151,9 +149,7 @@ class _Part:
     def images(self) -> dict[CheckName, list[Tensor]]:
         """The versions of the chunk that all models share, for each check that has some."""
         checks = (check for check in self.results.checks if not check.endswith(ON_LABELS))
-        found = {
-            check: [torch.from_numpy(to_batch(x)) for x in check_named(check).images(self.job)] for check in checks
-        }
+        found = {c: [torch.from_numpy(to_batch(x)) for x in check_named(c).images(self.job)] for c in checks}
         return {check: sets for check, sets in found.items() if sets}
 
     def expected_drops(self, model: ModelUnderTest) -> dict[CheckName, Scores]:
@@ -167,9 +163,7 @@ class _Part:
     @cached_property
     def _probabilities(self) -> dict[CheckName, list[Logits]]:
         run = self.job.models[0].engine.run
-        return {
-            c: [unsaturated(run(x.numpy())).softmax(dim=1).numpy() for x in sets] for c, sets in self.images.items()
-        }
+        return {c: [unsaturated(run(x.numpy())).softmax(1).numpy() for x in sets] for c, sets in self.images.items()}
 
 
 def _at_most(drop: Drop, mean: float) -> Drop:

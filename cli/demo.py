@@ -31,7 +31,7 @@ class DemoResult:
 
 
 def new_run_folder(out: Path) -> Path:
-    """Each run gets a folder of its own, so that a second one overwrites nothing."""
+    """Make a folder of its own for each run, so that a second one overwrites nothing."""
     CpuEngine.identity()  # Without ONNX Runtime, stop before training and not after it.
     out.mkdir(parents=True, exist_ok=True)
     folder = next(path for number in count(1) if not (path := out / f"run-{number}").exists())

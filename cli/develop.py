@@ -98,9 +98,8 @@ def train(
 
     architecture = {name: value for name, value in {"solver": solver, "adjoint": adjoint}.items() if value}
     with progress_display() as progress:
-        result = train(
-            **arguments(context, "solver", "adjoint"), architecture=architecture, progress=progress, remark=remark
-        )
+        given = arguments(context, "solver", "adjoint")
+        result = train(**given, architecture=architecture, progress=progress, remark=remark)
     if result.rank == 0:
         (show.as_json if json else show.training)(result)
 

@@ -95,9 +95,8 @@ def _findings(result: "AuditResult") -> None:
     table = _table("model", *_columns(result.reference.scores), "latency", "size", "verdict")
     table.add_row(*_measurement(result.reference))
     for row in result.candidates:
-        table.add_row(
-            *_measurement(row), "unchanged" if row.unchanged and row.verdict == "pass" else _verdict(row.verdict)
-        )
+        unchanged = row.unchanged and row.verdict == "pass"
+        table.add_row(*_measurement(row), "unchanged" if unchanged else _verdict(row.verdict))
     say(table, "")
 
     _shares(

@@ -28,7 +28,7 @@ def remark(text: str) -> None:
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """Bars on a terminal, and a line now and then in a log."""
+    """Show bars on a terminal, and a line now and then in a log."""
     console = _console(stderr=True)
     if not console.is_terminal:
         yield _ProgressLog()

@@ -118,9 +118,8 @@ def distil(
         if threat.eps:
             attacked, loss = images[: size // 2], partial(log_odds_of_error, labels=labels[: size // 2])
             twin.requires_grad_(False)
-            found = climb(
-                student, attacked, loss, threat, training.attack, start=threat.random_start(attacked, generator)
-            )
+            first = threat.random_start(attacked, generator)
+            found = climb(student, attacked, loss, threat, training.attack, start=first)
             images = torch.cat([found, images[size // 2 :]])
         images = torch.cat([images, distorted_copies(pixels[labelled:], rng).to(device)])
         wanted = torch.from_numpy(teacher.answers(images.cpu().numpy())).to(device)
@@ -131,9 +130,8 @@ def distil(
             apart += functional.binary_cross_entropy_with_logits(logits, wanted.sigmoid(), reduction="sum") / size
         (apart + training.labels * _missed(logits[:labelled], wanted[:labelled], labels)).backward()
         nn.utils.clip_grad_norm_(twin.parameters(), 1)
-        ample = (
-            min(1, (update + 0.5) / done / _AMPLE_UPDATES, teacher.images / _AMPLE_IMAGES) if training.relearns else 1
-        )
+        ample = min(1, (update + 0.5) / done / _AMPLE_UPDATES, teacher.images / _AMPLE_IMAGES)
+        ample = ample if training.relearns else 1
         rate = max(_LEAST_RATE, training.rate * ample) * min(done / _WARM_UP, math.cos(done * math.pi / 2) ** 2)
         for optimizer, gain in optimizers:
             optimizer.param_groups[0]["lr"] = gain * rate

@@ -54,10 +54,8 @@ def _noise(tensors: Sequence[Channels], span: Floats) -> Floats:
 def _clipping(extremes: Floats, responses: Floats, limits: Floats) -> Floats:
     """The squared error in a logit from clipping one side of a tensor at each of these limits."""
     order = extremes.argsort(axis=0)[-2:]
-    (second, first), response = (
-        np.take_along_axis(extremes, order, axis=0),
-        np.take_along_axis(responses, order, axis=0)[1],
-    )
+    second, first = np.take_along_axis(extremes, order, axis=0)
+    response = np.take_along_axis(responses, order, axis=0)[1]
     # An image that was not seen is taken to pass each channel's record by as much as that passed the runner-up.
     surprises = first * first / np.maximum(second, first / _FURTHEST_SURPRISE).clip(1e-20)
     seen, limits = extremes[extremes > limits[-1]], limits[:, None]

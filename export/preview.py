@@ -50,19 +50,17 @@ def preview(graphs: Sequence[CheckedGraph], held_out: Pixels | None, progress: P
         progress("trying", done, len(graphs) - 1, file.name)
         runs = backend.deploys(file.target, file.precision) and not backend.obstacle()
         engine, fault = own_or_simulated(file, backend if runs else CpuEngine)
-        row, path = (
-            ExportedVariant(file.name, len(file.content), graph.error, fault=fault),
-            file.paths and file.paths.first,
-        )
+        row = ExportedVariant(file.name, len(file.content), graph.error, fault=fault)
         if held_out is not None:
             parts = np.array_split(held_out, -(-len(held_out) // engine.max_batch))
-            answers = np.concatenate([engine.run(to_batch(part), path).argmax(axis=1) for part in parts])
+            answers = np.concatenate(
+                [engine.run(to_batch(x), file.paths and file.paths.first).argmax(1) for x in parts]
+            )
             expected = answers if expected is None else expected
             row = replace(row, changed=int((answers != expected).sum()))
         if runs and not fault:
-            row = replace(
-                row, backend=backend.name, latency_ms=time_engines([(engine, file.paths, 1)], file.shape)[0].median_ms
-            )
+            (times,) = time_engines([(engine, file.paths, 1)], file.shape)
+            row = replace(row, backend=backend.name, latency_ms=times.median_ms)
         found.append(row)
         del engine  # Before the next is opened.
     return tuple(found)

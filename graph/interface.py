@@ -66,9 +66,8 @@ class Interface:
         if (bgr := bool(given.get("bgr"))) and shape.channels != 3:
             raise InputError(f"--bgr is for a model of colour images, and {file.path} takes grey ones")
         output = _output(file, given.get("output"))
-        return cls(
-            str(images.name), output, shape, layout, dims, batch, dtype, (*offset.tolist(),), (*step.tolist(),), bgr
-        )
+        offset, step = tuple(offset.tolist()), tuple(step.tolist())
+        return cls(str(images.name), output, shape, layout, dims, batch, dtype, offset, step, bgr)
 
     @cached_property
     def operators(self) -> list[tuple[str, list[NDArray[Any]], dict[str, Any]]]:

@@ -18,15 +18,9 @@ from .errors import InputError, writing
 from .locks import LOCK_SUFFIX, BusyError, give_up, locked
 
 __all__ = [
-    "check_writable",
-    "delete_leftovers",
-    "exclusive",
-    "is_staging",
-    "recover",
-    "replacing",
-    "write_file",
+    "check_writable", "delete_leftovers", "exclusive", "is_staging", "recover", "replacing", "write_file",
     "write_folder",
-]
+]  # fmt: skip
 
 _STAGING = re.compile(rf"(\..+)(\.[0-9a-f]{{8}}\.partial|{re.escape(LOCK_SUFFIX)})", re.DOTALL)
 _LONGEST_NAME = 50

@@ -122,12 +122,7 @@ class Bundle:
         if (simulated := not backend.deploys(variant.target, variant.precision)) and not backend.simulates:
             raise InputError(f"{name} is made for {variant.target}, and cannot run on {backend.name}")
         try:
-            engine = backend(
-                self.read_graph(name),
-                threads=threads,
-                save_memory=save_memory,
-                simulated=simulated,
-            )
+            engine = backend(self.read_graph(name), threads=threads, save_memory=save_memory, simulated=simulated)
             self.check_probes(name, engine)
         except EdgeproofError:
             raise

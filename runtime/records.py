@@ -61,7 +61,7 @@ class AuditRecord(Record):
 
     @property
     def fails_below(self) -> dict[CheckName, float]:
-        """For each check, the limit below which it is a FAIL. A FAIL that does not show its cause fails them all."""
+        """The limit below which each check is a FAIL. A FAIL that does not show its cause fails them all."""
         limits = {check: max(drop.lower, self.collapses.get(check, -1)) for check, drop in self.drops.items()}
         shown = any(limits.get(check, -1) > self.terms.max_drop for check in self.terms.judged)
         return limits if shown else dict.fromkeys(self.terms.judged, math.nextafter(self.terms.max_drop, 1))

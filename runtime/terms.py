@@ -118,9 +118,7 @@ class Terms(Record):
     def coverage(self, missing_classes: Sequence[str] = ()) -> str:
         """Say what a verdict on these terms covers, and what it does not."""
         attacks = "attacks" if self.eps is None else f"attacks at {self.budget}"
-        kinds = {
-            check: attacks if CHECKS[check].attacks else CHECKS[check].images for check in _attacks_last([*CHECKS])
-        }
+        kinds = {c: attacks if CHECKS[c].attacks else CHECKS[c].images for c in _attacks_last([*CHECKS])}
         *most, last = [kind for check, kind in kinds.items() if check in self.checks] or self.checks
         text = f"{', '.join(most)} and {last}" if most else last
         if others := [kind for check, kind in kinds.items() if check not in self.checks]:

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -69,6 +70,14 @@ def test_other_folders_are_used_by_their_public_names(folder):
             module = import_module(name.rpartition(".")[0])
             assert name.rpartition(".")[2] in getattr(module, "__all__", ()), name
             assert hasattr(module, "__path__") or name.startswith("edgeproof.runtime."), name
+
+
+def test_no_two_public_classes_share_a_name():
+    files = (file for folder in MAY_IMPORT for file in (ROOT / folder).rglob("*.py"))
+    names = Counter(
+        node.name for file in files for node in ast.parse(file.read_text()).body if type(node) is ast.ClassDef
+    )
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 def test_help_imports_nothing_heavy():

@@ -24,14 +24,12 @@ class Clean(Check):
     ) -> Iterator[Collapse]:
         """Hold each label by itself to the reference's decisions, both where it is on and where it is off."""
         for state, other in (("on", "off"), ("off", "on")) if name.endswith(ON_LABELS) else ():
-            theirs, shared = reference.answers == (state == "on"), alpha / 2 / len(classes)
+            theirs, limit, shared = reference.answers == (state == "on"), terms.max_drop, alpha / 2 / len(classes)
             counts, flipped = theirs.sum(axis=0), theirs & (candidate.answers != reference.answers)
-            for label in np.flatnonzero(flipped.sum(axis=0) > (terms.max_drop + GROSS) * counts).tolist():
-                drop = paired_drop(flipped[theirs[:, label], label], 0, alpha=shared)
+            for label in np.flatnonzero(flipped.sum(axis=0) > (limit + GROSS) * counts).tolist():
+                drop = paired_drop(1, kept := ~flipped[theirs[:, label], label], alpha=shared)
                 fall = f"where the reference has the label {classes[label]} {state}, it has it {other}"
-                yield from class_collapse(
-                    name, f"{fall} {drop.mean:.1%} of the time", drop, int(counts[label]), terms.max_drop, shared
-                )
+                yield from class_collapse(name, f"{fall} {drop.mean:.1%} of the time", drop, len(kept), limit, shared)
 
 
 CHECK = Clean()

@@ -15,7 +15,7 @@ from ...runtime.images import Pixels, fit_all, to_batch
 from ...runtime.terms import CheckName, Terms
 from ...runtime.threads import in_threads
 from ...runtime.verdict import paired_drop
-from ...runtime.words import first_few, points
+from ...runtime.words import first_few
 from ..models.model import SCORING_PATHS
 from ..options import Options
 from ..result import CorruptionErrors, WorstCorruption
@@ -72,12 +72,9 @@ class Corruption(Check):
         return len(_drawn(job)) * a_copy
 
     def credited(self, reference: CorruptionRows, candidate: CorruptionRows, alpha: float) -> Rows:
-        gained = _gained(reference, candidate, alpha)
-        return (
-            CorruptionRows.of(np.where(gained[:, None], reference.cells, candidate.cells))
-            if gained.any()
-            else candidate
-        )
+        if not (gained := _gained(reference, candidate, alpha)).any():
+            return candidate
+        return CorruptionRows.of(np.where(gained[:, None], reference.cells, candidate.cells))
 
     def collapses(
         self, name: CheckName, reference: Any, candidate: Any, classes: Sequence[str], terms: Terms, alpha: float
@@ -91,18 +88,11 @@ class Corruption(Check):
             if drop.lower > 0:
                 fall = f"under {kind}, its {measure} fell from {theirs.mean():.1%} to {ours.mean():.1%}"
                 yield Collapse(name, f"{fall} on {len(theirs):,} images", min(drop.lower, drop.mean - _GROSS))
-        if (credited := self.credited(reference, candidate, alpha)) is not candidate:
-            gains, drop = (
-                np.compress(_gained(reference, candidate, alpha), CORRUPTIONS),
-                drop_between(reference, credited, alpha),
-            )
-            if drop.upper > terms.max_drop:
-                loss = (
-                    f"its {terms.score_name(name)} drops by {points(drop.mean)} points, and may by {points(drop.upper)}"
-                )
-                yield Collapse(
-                    name, f"without its gains under {first_few(gains.tolist())}, {loss}", drop.lower, gross=False
-                )
+        gains = np.compress(_gained(reference, candidate, alpha), CORRUPTIONS).tolist()
+        drop = drop_between(reference, self.credited(reference, candidate, alpha), alpha)
+        if gains and drop.upper > terms.max_drop:
+            loss = f"its {terms.score_name(name)} drops by {drop.in_points} points"
+            yield Collapse(name, f"without its gains under {first_few(gains)}, {loss}", drop.lower, gross=False)
 
     def figures(self, rows: CorruptionRows, reference: CorruptionRows) -> dict[str, Any]:
         errors, baseline = _by_corruption(rows.cells), _by_corruption(reference.cells)
@@ -155,9 +145,8 @@ def _copy(job: Job, wanted: tuple[int, int, int]) -> Pixels:
     index, name = int(chunk.indices[row]), CORRUPTIONS[kind]
     if job.cifar10_c:
         return fit_all(job.cifar10_c.image(index, name, level + 1)[None], chunk.shape)[0]
-    return corrupt(
-        chunk.pixels[row], name, level + 1, np.random.default_rng([job.options.seed, index, kind, level + 1])
-    )
+    rng = np.random.default_rng([job.options.seed, index, kind, level + 1])
+    return corrupt(chunk.pixels[row], name, level + 1, rng)
 
 
 def _by_severity(scores: Cells) -> tuple[float | None, ...]:

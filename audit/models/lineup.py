@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from ...datasets import Classes, Dataset, Fingerprints, model_classes
 from ...graph import GivenModel, ModelFile, Preprocessing, as_path, read_original, read_pair, recorded_shape
-from ...runtime import Bundle, InputError, InputShape
+from ...runtime import Bundle, InputError, InputShape, RequirementError
 from ...runtime.bundle import AUDITS_FOLDER
 from ...runtime.engines import BACKENDS, Backend
-from ...runtime.manifest import FP32, REFERENCE
-from ...runtime.schema import Precision
+from ...runtime.manifest import FP32, REFERENCE, Variant
 from ...runtime.terms import Norm, Terms
 from ...runtime.words import first_few, printable
 from ..result import NotAudited
@@ -56,8 +55,15 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: str | None, 
     judges = {name: bundle.backend_for([name], backend) if v.target else usual for name, v in manifest.variants.items()}
     deployed = [name for name, judge in judges.items() if name in bundle.deployed_by(judge)]
     engines = {REFERENCE: bundle.open_engine(REFERENCE, usual)}
+    left_out = {name: _why_left_out(variant, name in deployed) for name, variant in manifest.variants.items()}
     if url is None:
-        engines |= {name: bundle.open_engine(name, judges[name]) for name in variants or deployed if name != REFERENCE}
+        for name in (name for name in variants or deployed if name != REFERENCE):
+            try:
+                engines[name] = bundle.open_engine(name, judges[name])
+            except RequirementError as error:  # One engine that cannot load its variant need not stop the others.
+                if variants or judges[name] is usual:
+                    raise
+                left_out[name] = str(error)
     else:
         remote = RemoteEngine(url, bundle)
         if remote.variant != REFERENCE and bundle.paths_of(remote.variant):
@@ -75,55 +81,42 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: str | None, 
     for name, engine in engines.items():
         variant, model = bundle.variant(name), ModelUnderTest.of(ModelFile.in_bundle(bundle, name), engine)
         altered = manifest.paths or variant.steps or (variant.tuning and variant.tuning.fine_tuned)
-        simulated = [f"it is made for {variant.target}, and was only simulated on this backend"] * (
-            name not in deployed
-        )
-        models.append(replace(model.doubted(*simulated), made_from_reference=not altered))
-    left_out = {
-        name: "this audit was of another variant"
-        if name in deployed
-        else _why_not_here(variant.target, variant.precision)
-        for name, variant in manifest.variants.items()
-        if name not in engines
-    } | dict.fromkeys(manifest.unknown_variants, "it needs a newer edgeproof")
+        if name not in deployed:
+            model = model.doubted(f"it is made for {variant.target}, and was only simulated on this backend")
+        models.append(replace(model, made_from_reference=not altered))
+        del left_out[name]
+    left_out |= dict.fromkeys(manifest.unknown_variants, "it needs a newer edgeproof")
     if in_vain := bool(left_out and not variants and len(set(first_alike(models).values())) == 1):
         doubt = (
             f"it is the reference, byte for byte, and what differs from that ({first_few(list(left_out))}) does not "
             f"run here: audit the bundle on its device, or export a variant for this machine"
         )
         models[1:] = [model.doubted(doubt) for model in models[1:]]
-    untimed = {judges[name] for name in engines if name != REFERENCE and not url} - (
-        {usual} if FP32 in engines else set()
-    )
+    untimed = {judges[name] for name in engines if not url} - {usual for name in engines if name == FP32}
+    baselines = (bundle.open_engine(FP32, backend) for backend in untimed)
     return Lineup(
-        *(
-            models,
-            manifest.input,
-            Classes(manifest.classes, manifest.class_ids),
-            Fingerprints(bundle.read_fingerprints()),
-        ),
+        models,
+        manifest.input,
+        Classes(manifest.classes, manifest.class_ids),
+        Fingerprints(bundle.read_fingerprints()),
         not_audited=tuple(NotAudited(name=name, reason=reason) for name, reason in left_out.items()),
         multi_label=manifest.activation == "sigmoid",
         third_party=manifest.provenance.training is None,
         notes=notes,
         trained_eps=manifest.provenance.adversarial_eps,
-        baselines=[
-            ModelUnderTest(FP32, "fp32", bundle.open_engine(FP32, b), None, bundle.paths_of(FP32)) for b in untimed
-        ],
+        baselines=[ModelUnderTest(FP32, "fp32", engine, None, bundle.paths_of(FP32)) for engine in baselines],
         in_vain=in_vain,
         name=printable(f"{manifest.provenance.model}, in {bundle.folder.resolve().name}/"),
     )
 
 
-def _why_not_here(target: str | None, precision: Precision) -> str:
-    backend = BACKENDS[target or ""]
-    if backend.obstacle():
-        return f"it needs the {target} backend"
-    return (
-        "this audit was on another backend"
-        if backend.deploys(target, precision)
-        else f"this machine has no {precision}"
-    )
+def _why_left_out(variant: Variant, deployed: bool) -> str:
+    if deployed or not variant.target:
+        return "this audit was of another variant"
+    if (backend := BACKENDS[variant.target]).obstacle():
+        return f"it needs the {variant.target} backend"
+    able = backend.deploys(variant.target, variant.precision)
+    return "this audit was on another backend" if able else f"this machine has no {variant.precision}"
 
 
 def file_lineup(
@@ -138,9 +131,7 @@ def file_lineup(
     )
     # Both see the same pixels, so a file that says how photos are scaled for it says so for the other too.
     recorded = [recorded_shape(each.file.model) for each in read]
-    square: list[Preprocessing] = [
-        {"crop": shape.height} for shape in recorded if shape and shape.height == shape.width
-    ]
+    square: list[Preprocessing] = [{"crop": s.height} for s in recorded if s and s.height == s.width]
     files = []
     for name, original, own in zip(names, read, recorded, strict=True):
         described = square[0] | original.given if square and not own else original.given
@@ -161,9 +152,8 @@ def file_lineup(
     interfaces = [file.interface for file in files if file.interface]
     for file, interface in zip(files, interfaces, strict=True):
         notes += [f"{file.fault}, and such an answer counts as wrong"] * bool(file.fault)
-        notes += [
-            f"{file.name} was judged one image at a time, since its answers depend on their batch mates"
-        ] * interface.alone
+        if interface.alone:
+            notes.append(f"{file.name} was judged one image at a time, since its answers depend on their batch mates")
     if "classes" not in given and not own and not dataset.numbered and classes.names == dataset.classes:
         notes.append("the model's classes were taken to be the folders in alphabetical order; --classes sets another")
     otherwise = len({repr([each.normalises, *map(each.given.get, ("mean", "std", "bgr"))]) for each in read}) > 1

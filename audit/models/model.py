@@ -110,10 +110,8 @@ class ModelUnderTest:
 
     def compare(self, images: Tensor, labels: Tensor, paths: Sequence[EulerPath | None]) -> tuple[Scores, Scores]:
         """Give the engine's score and mean margin on paths that the batch shares. For choosing, not for reporting."""
-        runs, read = (
-            [self._outputs(images, labels, p) for p in paths],
-            unsaturated if labels.ndim == 1 else torch.tensor,
-        )
+        runs = [self._outputs(images, labels, path) for path in paths]
+        read = unsaturated if labels.ndim == 1 else torch.from_numpy
         margins = [margin(read(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
         scores = np.mean([scores_of(logits, labels.numpy()) == 1 for logits in runs], axis=0)
         return scores, np.array(margins, np.float64).mean(axis=0)

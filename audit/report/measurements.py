@@ -50,8 +50,7 @@ def measurements(
     distinct = {model: measured(model) for model in dict.fromkeys(same.values())}
     candidates = tuple(
         Judged(
-            **distinct[same[model]]
-            | {field: getattr(judged, field) for field in ("verdict", "drops", "reasons", "collapses")},
+            **distinct[same[model]] | dict(judged),
             name=model.name,
             unchanged=same[model] is reference,
             fp32_latency_ms=fp32.get(model.engine.runs_on),

@@ -3,7 +3,7 @@
 import re
 
 from ...runtime.engines import EngineIdentity
-from ...runtime.terms import CHECKS, wording
+from ...runtime.terms import CHECKS
 from ...runtime.words import percent, size
 from ..result import AuditResult, Measurement
 
@@ -41,9 +41,7 @@ def gain(model: Measurement, reference: Measurement) -> str:
 
 def nothing_changed(result: AuditResult) -> str:
     """Word the outcome of an audit that only compared the reference with itself."""
-    scores = ", ".join(
-        f"{percent(score)} on {wording(c).images}" for c, score in result.reference.scores.items() if c in CHECKS
-    )
+    scores = ", ".join(f"{percent(x)} on {CHECKS[c].images}" for c, x in result.reference.scores.items() if c in CHECKS)
     return (
         f"The {result.terms.measure} is {scores}. Nothing was changed: {result.candidates[0].name} is the reference, "
         f"byte for byte, so the verdict says nothing of how good it is."

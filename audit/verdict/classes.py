@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,22 +75,17 @@ def class_collapses(
 ) -> Iterator[Collapse]:
     """Find the gross losses of single classes, the largest first. The classes and the checks share `alpha`."""
     labels, checks = reference.labels, class_checks(terms.checks)
-    counts = np.bincount(labels)
+    counts, limit = np.bincount(labels), terms.max_drop
     alpha /= max(1, len(checks)) * np.count_nonzero(counts)
     for check in checks:
         theirs, ours = (np.bincount(labels, each[check].scores) / counts.clip(1) for each in (reference, candidate))
-        for label in (ours - theirs).argsort()[: np.count_nonzero(theirs - ours > terms.max_drop + GROSS)].tolist():
-            drop = drop_between(reference[check], candidate[check], alpha, labels == label)
+        for label in (ours - theirs).argsort()[: np.count_nonzero(theirs - ours > limit + GROSS)].tolist():
+            drop = drop_between(reference[check], candidate[check], alpha, part := labels == label)
             fall = f"the {terms.score_name(check)} of the class {classes[label]} fell from {theirs[label]:.1%}"
-            yield from class_collapse(
-                check, f"{fall} to {ours[label]:.1%}", drop, int(counts[label]), terms.max_drop, alpha
-            )
+            yield from class_collapse(check, f"{fall} to {ours[label]:.1%}", drop, len(labels[part]), limit, alpha)
 
 
 def wiped_out(reference: Results, candidate: Results, terms: Terms) -> bool:
     """Tell whether some class lost all of the two or more images that it had, which is worth a larger sample."""
-    sums = (
-        (np.bincount(each.labels, each[c].scores) for each in (reference, candidate))
-        for c in class_checks(terms.checks)
-    )
-    return any(((theirs >= 2) & (ours == 0)).any() for theirs, ours in sums)
+    checks, sums = class_checks(terms.checks), partial(np.bincount, reference.labels)
+    return any(((sums(reference[c].scores) >= 2) & (sums(candidate[c].scores) == 0)).any() for c in checks)

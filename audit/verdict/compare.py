@@ -2,29 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ...runtime.terms import CheckName, Terms
-from ...runtime.verdict import ALPHA, Drop, Verdict, decide, paired_drop
+from ...runtime.verdict import ALPHA, Drop, decide, paired_drop
 from ...runtime.words import points
 from ..attacks.signs import signs_shown
 from ..checks import Results, check_named
 from ..checks.check import Collapse, drop_between
 from ..models.model import ModelUnderTest, first_alike
+from ..result import Judgement
 from .classes import ClassList, class_collapses, wiped_out
 from .doubts import about_the_gain, about_the_question
 from .enough import fewest_for_a_pass, likely_enough
 
-_COLLAPSES_NAMED = 3
-
-
-@dataclass(frozen=True)
-class Judgement:
-    verdict: Verdict
-    drops: dict[CheckName, Drop]
-    reasons: tuple[str, ...]
-    collapses: dict[CheckName, float]
-    final: bool
-    """False if more images could still settle it."""
+_NAMED = 3
+"""How many collapses a verdict names."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +48,8 @@ def compare(
             doubts[model] += (sign for rows in own.checks.values() for sign in signs_shown(model.name, rows.signs))
             doubts[model] += about_the_gain(reference, model, results)
         shared = [*about_the_question(results[reference], classes.names, terms), *doubts[reference]]
-        judged = {
-            c: judge(
-                results[reference], results[c], terms, alpha, shared + doubts[c], classes, copy=same[c] is reference
-            )
-            for c in candidates
-        }
+        judging = partial(judge, results[reference], terms=terms, alpha=alpha, classes=classes)
+        judged = {c: judging(results[c], doubts=shared + doubts[c], copy=same[c] is reference) for c in candidates}
         return Comparison(results, judged, doubts, alpha)
 
     for size in sizes[:-1]:
@@ -93,7 +82,7 @@ def judge(
         for check, drop in drops.items()
         if drop.lower > limit
     ]
-    failures += [each.reason for each in collapses if each.fails_below > limit][:_COLLAPSES_NAMED]
+    failures += [each.reason for each in collapses if each.fails_below > limit][:_NAMED]
     questions = []
     if not failures:
         doubts = [*doubts, *classes.doubts(labels)]
@@ -101,9 +90,7 @@ def judge(
             questions.append(_too_wide(candidate, drops, limit, alpha))
         elif not copy:
             questions += _faltered(reference, candidate, terms, alpha)
-        questions += [
-            f"{each.reason}, and it would take more images to settle that" for each in collapses[:_COLLAPSES_NAMED]
-        ]
+        questions += [f"{c.reason}, and it would take more images to settle that" for c in collapses[:_NAMED]]
         if classes.missing(labels) != classes.missing(classes.in_data):
             questions += filter(None, [classes.gap(labels, len(labels))])
     return Judgement(

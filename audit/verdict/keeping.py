@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...datasets import Split
 from ...runtime import Bundle
 from ...runtime.records import SET_TERMS, AuditRecord, Verdicts, interface_digest, keep_record
 from ...runtime.terms import BundleTerms, DataSummary, Terms
+from ...runtime.words import printable
 from ..models.model import ModelUnderTest, unsaturated
 from ..result import AuditResult
 from ..sampling import Chunk
 
 
-def summarise_data(name: str, classes: int, reference: ModelUnderTest, sample: Chunk) -> DataSummary:
-    """Describe a sample by a few means and deviations, which tell whether later images are of the same kind."""
+def summarise_data(name: str, split: Split, reference: ModelUnderTest, sample: Chunk) -> DataSummary:
+    """Describe a sample of a split by a few means and deviations, by which later images are known to be alike."""
     outputs = reference.engine.run(sample.images.numpy(), reference.paths.first if reference.paths else None)
     grey = sample.pixels.mean(axis=3, dtype=np.float32) / 255
     traits = {
@@ -24,7 +26,7 @@ def summarise_data(name: str, classes: int, reference: ModelUnderTest, sample: C
         "fine detail": np.abs(grey - np.roll(grey, 1, axis=2)).mean(axis=(1, 2)),
     }
     figures = {trait: (round(float(each.mean()), 4), round(float(each.std()), 4)) for trait, each in traits.items()}
-    return DataSummary(name=name, classes=classes, images=len(sample), traits=figures)
+    return DataSummary(name=printable(name), classes=len(np.unique(split.labels)), images=len(sample), traits=figures)
 
 
 def will_it_count(
@@ -41,9 +43,7 @@ def will_it_count(
         what = "This audit" if any(own.other_images(terms, data)) else "A PASS of this audit"
         return f"{what} will not count, since {gap}. The bundle's terms are {own.in_words}; {SET_TERMS}."
     if any(BundleTerms(terms=terms, data=None).shortfalls(own.terms, None)):
-        return (
-            f"A PASS of this audit will count. A FAIL will only if it is one on the bundle's terms too: {own.in_words}."
-        )
+        return f"A PASS of this audit will count, and a FAIL only if it is one on the bundle's terms: {own.in_words}."
     return "This audit is on the bundle's terms, so its verdict will count."
 
 

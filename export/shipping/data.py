@@ -14,7 +14,9 @@ from ...audit import (
     chunk_size,
     fewest_for_a_pass,
     model_labelled,
+    summarise_data,
     too_few_for_a_pass,
+    trial_size,
 )
 from ...compress import distorted_copies
 from ...datasets import Dataset, Fingerprints
@@ -24,6 +26,7 @@ from ...runtime.engines import CpuEngine
 from ...runtime.errors import InputError
 from ...runtime.images import Batch, Pixels, to_batch
 from ...runtime.progress import Progress, Remark
+from ...runtime.terms import DataSummary
 from ..calibrate import MIN_IMAGES, calibration_count, calibration_images
 from ..sources import Source
 from ..variants import ALWAYS
@@ -45,9 +48,8 @@ def divide(
     sparing = dataset.test is None and not _was_trained_on(source, dataset)
     if dataset.labelling == "none":
         file = source.file(ALWAYS[0], source.graph(ALWAYS[0]))
-        dataset = model_labelled(
-            dataset, file.open(CpuEngine), file.paths, source.shape, samples + _MOST_LABELLED, progress
-        )
+        most = samples + _MOST_LABELLED
+        dataset = model_labelled(dataset, file.open(CpuEngine), file.paths, source.shape, most, progress)
     labels = dataset.audit_split(source.classes).labels
     if dataset.labelling == "given":
         source.check_feeding(dataset)
@@ -96,7 +98,7 @@ class SearchData:
         shuffled, most = train[train.order(0)], max(2 * MIN_IMAGES, len(train) - reserved)
         count = min(calibration_count(shape), max(MIN_IMAGES, min(most // 3, len(train) // (8 if sparing else 4))))
         self._pixels, self._labels = calibration_images(dataset, shape, count), shuffled.labels[:count]
-        self.clean, self._source = to_batch(self._pixels), source
+        self.clean, self._source, self._dataset = to_batch(self._pixels), source, dataset
 
         wanted = max(_FEWEST_SCREENED, min(audited // 2, _MOST_SCREENED))
         end = count + min(wanted, most - count, len(train) // 3 if sparing else (len(train) - count) * 2 // 3)
@@ -109,6 +111,12 @@ class SearchData:
         self._spare, surplus = shuffled[end:], len(shuffled[end:]) - max(0, kept_from_training)
         self.to_train_on = 0 if sparing and surplus < _FEWEST_TRAINED_ON else surplus
         self.audited = audited + sparing * (len(self._spare) - self.to_train_on)
+
+    def test_summary(self, reference: ModelUnderTest) -> DataSummary | None:
+        """Describe the images that the audit will get, for the bundle's terms."""
+        source, test = self._source, self._dataset.audit_split(self._source.classes)
+        sample = Sampler(test, source.shape, source.fingerprints, 1).take(trial_size(source.shape))
+        return summarise_data(self._dataset.name, test, reference, sample) if sample else None
 
     def take_to_train(self, rows: NDArray[np.int64]) -> tuple[Pixels, NDArray[np.int64]]:
         self._source.fingerprints.add(pixels := self._spare[rows].pixels(self._source.shape))

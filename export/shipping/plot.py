@@ -15,9 +15,7 @@ def search_plot(search: SearchResult, max_drop: float) -> bytes:
     """Draw each graph that was screened, at the reference's accuracy less its drop."""
     figure = Figure(figsize=(9, 5), dpi=110, layout="constrained")
     screened = [attempt for attempt in search.attempts if attempt.drops]
-    check = max(
-        reversed(search.reference), key=lambda check: max((each.drops[check].mean for each in screened), default=0)
-    )
+    check = max(reversed(search.reference), key=lambda c: max((a.drops[c].mean for a in screened), default=0))
     axes, reference = figure.subplots(), 100 * search.reference[check]
     axes.axhline(reference, color="#555", linewidth=1, label="reference")
     axes.axhspan(reference - 100 * max_drop, reference, color="#1a7f37", alpha=0.08, label="allowed drop")

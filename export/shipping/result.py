@@ -52,11 +52,8 @@ class Attempt(Record):
     def in_words(self) -> str:
         """The outcome of its screen."""
         worst = max(self.drops, key=lambda check: self.drops[check].mean, default="")
-        cause = (
-            f"as {self.collapse}"
-            if self.collapse
-            else f"with a drop of {100 * self.worst_drop:.1f} points on the {worst} check"
-        )
+        cause = f"with a drop of {100 * self.worst_drop:.1f} points on the {worst} check"
+        cause = f"as {self.collapse}" if self.collapse else cause
         return f"{self.label}: {self.speedup:.1f} times as fast as fp32, {self.outcome}, {cause}."
 
 

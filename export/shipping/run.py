@@ -15,12 +15,9 @@ from ...audit import (
     AUDIT_FILES,
     AuditResult,
     Options,
-    Sampler,
     audit,
     check_options,
     check_outside,
-    summarise_data,
-    trial_size,
     unused_folder,
 )
 from ...datasets import load_dataset
@@ -34,7 +31,6 @@ from ...runtime.manifest import FP32, REFERENCE
 from ...runtime.progress import Progress, Remark, resumable, silent, unheard
 from ...runtime.records import METHOD, choose_variant
 from ...runtime.terms import BundleTerms, CheckName, Effort, Norm
-from ...runtime.words import printable
 from ..destination import check_destination, claimed, refuse_as_busy
 from ..sources import PathChoice, Source, open_source
 from ..targets import CPU, TARGETS, Target, find_targets
@@ -107,9 +103,8 @@ def ship(
         job.search(partial(open_source, model, described, targets=targets, paths=paths, path_seed=path_seed))
         sweep(job.found.attempts[0].bytes)  # No graph outlives the search, so the audits have its memory.
         if simulated:
-            commands = device_commands(
-                out, data, job.found.winner.name, targets[0].name, job.options, random=paths == "random"
-            )
+            winner, random = job.found.winner.name, paths == "random"
+            commands = device_commands(out, data, winner, targets[0].name, job.options, random=random)
             return job.finish(None, None, commands)
         return job.finish(*job.audit_finalists(), ())
 
@@ -145,42 +140,27 @@ class _Ship:
         digests = [dataset.classes, *(split.digest() for split in (dataset.train, dataset.test) if split)]
         targets, self.notes = _able_to_run(source, self.targets)
         dataset, images = divide(source, dataset, self.asked, self.progress, self.remark)
-        asked = self.asked.with_terms(
-            model_labelled=dataset.labelling == "model", multi_label=source.activation == "sigmoid"
-        )
-        graphs, backends = (
-            check_originals(source, images.clean),
-            [t.backend for t in ([CPU] if self.simulated else targets)],
-        )
+        facts = {"model_labelled": dataset.labelling == "model", "multi_label": source.activation == "sigmoid"}
+        asked, graphs = self.asked.with_terms(**facts), check_originals(source, images.clean)
+        backends = [target.backend for target in ([CPU] if self.simulated else targets)]
         files = [each.file.identity for each in graphs], source.adversarial_eps, sha256(source.fingerprints.packed())
         settings = asked, [t.name for t in targets], [b.identity() for b in backends], self.minutes, self.max_latency
-        self.journal = SearchJournal(
-            self.report, self.out, repr([version("edgeproof"), METHOD, files, digests, settings])
-        )
+        identity = repr([version("edgeproof"), METHOD, files, digests, settings])
+        self.journal = journal = SearchJournal(self.report, self.out, identity)
         self.check_overwriting(self.journal.wrote)
         if self.journal.resumes:
             self.remark("Resuming the search that was interrupted.")
 
         with resumable(self.remark):
-            bench = Workbench(
-                source, images, asked, backends, self.simulated, self.journal, 60 * self.minutes, self.progress
-            )
+            bench = Workbench(source, images, asked, backends, self.simulated, journal, self.minutes, self.progress)
             search, screen = Search(bench, self.max_latency, self.remark), bench.screen
             needless = screen.obstacle or search.is_fast_enough(search.best)
             self.found = search.run([] if needless else Stages(search, targets).in_order)
             finalists = search.finalists[-1:] if self.simulated else search.finalists
             graphs += [check_graph(source, each.plan, each.graph, images.clean, each.tuning) for each, _ in finalists]
-            self.options, test = (
-                screen.options.with_terms(eps=screen.eps_for_audit),
-                dataset.audit_split(source.classes),
-            )
-            sample = Sampler(test, source.shape, source.fingerprints, 1).take(trial_size(source.shape))
-            name, classes = printable(dataset.name), len(set(test.labels))
-            summary = summarise_data(name, classes, screen.reference, sample) if sample else None
-            terms, force = (
-                BundleTerms(terms=self.options.terms, data=summary),
-                self.force or self.journal.wrote(self.out / MANIFEST_FILE),
-            )
+            self.options = screen.options.with_terms(eps=screen.eps_for_audit)
+            terms = BundleTerms(terms=self.options.terms, data=images.test_summary(screen.reference))
+            force = self.force or journal.wrote(self.out / MANIFEST_FILE)
             write_bundle(self.out, source, graphs, dataset.use(len(images.clean)), terms, force=force)
             self.journal.note_written(self.out / MANIFEST_FILE)
         for name in _WRITTEN:
@@ -192,7 +172,8 @@ class _Ship:
         self.notes += [*screen.notes(audit_follows=not self.simulated), *search.notes]
         self.finalists, self.backend = [attempt for _, attempt in finalists], bench.backend.name
         # As a copy of the reference, `fp32` can be judged without an attack.
-        self.fp32_is_a_copy = graphs[0].file.identity == graphs[1].file.identity and not screen.obstacle
+        reference, fp32 = (each.file for each in graphs[:2])
+        self.fp32_is_a_copy = reference.identity == fp32.identity and not (fp32.paths or screen.obstacle)
 
     def audit_finalists(self) -> tuple[AuditResult, AuditResult | None]:
         """Audit the finalists from the largest down, and give the audits of what is shipped and of what is turned down.
@@ -218,9 +199,8 @@ class _Ship:
         if final:
             audited = final.candidates[0].name
             variant = choose_variant(Bundle.open(self.out), final.engine).variant if audited == FP32 else audited
-            verdict = (
-                "fail" if variant == REFERENCE else (final if variant == audited else turned_down or final).verdict
-            )
+            decisive = final if variant == audited else turned_down or final
+            verdict = "fail" if variant == REFERENCE else decisive.verdict
             if (usual := named_backend(None)) and usual.name != (judge := final.engine.backend):
                 self.notes.append(f"$EDGEPROOF_BACKEND is {usual.name}: serve the bundle with --backend {judge}")
         latency = next((each for each in self.finalists if each.name == variant), self.found.attempts[0]).latency_ms

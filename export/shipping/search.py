@@ -8,8 +8,8 @@ from .candidates import Candidate
 from .result import Attempt, SearchResult, label
 from .workbench import GAIN, Workbench
 
-Stage = Callable[[], Iterator[Candidate]]
-"""It proposes candidates one at a time, and can read the outcome of each before it proposes the next."""
+Proposer = Callable[[], Iterator[Candidate]]
+"""A stage. It proposes candidates one at a time, and can read the outcome of each before it proposes the next."""
 
 
 class Search:
@@ -23,7 +23,7 @@ class Search:
         """The fastest kept variant of each size, from the original's to the winner's. It is empty if `fp32` won."""
         self.notes: list[str] = []
 
-    def run(self, stages: Iterable[Stage]) -> SearchResult:
+    def run(self, stages: Iterable[Proposer]) -> SearchResult:
         for candidate in (candidate for stage in stages for candidate in stage()):
             if not (timed := self.attempt(candidate)).drops:
                 del self.attempts[timed.label]

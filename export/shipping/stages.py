@@ -14,7 +14,7 @@ from ..targets import Target
 from ..variants import VariantPlan
 from .candidates import FLOAT, Candidate, FloatModel, Form, smaller_copies
 from .result import Attempt
-from .search import Search, Stage
+from .search import Proposer, Search
 
 _STEPS = (1, 2, 3, 5, 10)
 _GAIN_WORTH_TRAINING = 1.1
@@ -54,7 +54,7 @@ class Stages:
         self._with_fewer_steps = [self._float_model(Candidate(plan, Tuning(), source.graph(plan))) for plan in plans]
 
     @property
-    def in_order(self) -> list[Stage]:
+    def in_order(self) -> list[Proposer]:
         return [self.within_the_latency, self.fewer_steps, self.lower_precisions, self.trained_copies]
 
     def within_the_latency(self) -> Iterator[Candidate]:
@@ -113,9 +113,8 @@ class Stages:
                 near = attempt(variant).worst_drop <= _BEYOND_ROUNDING * self._limit
                 yield from [model.exact] * near
                 if not near or attempt(model.exact).outcome != "kept":
-                    self._students += [_Student(model.exact, attempt(variants[0]), FEWER_STEPS)] * (
-                        not model.exact.tuning.fine_tuned
-                    )
+                    if not model.exact.tuning.fine_tuned:
+                        self._students.append(_Student(model.exact, attempt(variants[0]), FEWER_STEPS))
                     return
             if variant.plan.precision == "int8" and repairs is None:
                 self._students.append(_Student(variant, attempt(variant), ROUNDING))

@@ -51,10 +51,11 @@ class Workbench:
     simulated: bool
     """Whether the one backend stands in for a target that does not run here."""
     journal: SearchJournal
-    seconds: float
+    minutes: float
     progress: Progress
 
     def __post_init__(self) -> None:
+        self.seconds, self._longest_screen = 60 * self.minutes, 0.0
         reference, self.original = (Candidate(plan, Tuning(), self.source.graph(plan)) for plan in ALWAYS)
         self.backend = BACKENDS[self.journal.recall_or("engine", str, self._fastest_backend)]
         """The fastest for `fp32`, which runs every graph that has no target."""
@@ -65,7 +66,6 @@ class Workbench:
             self.screen = Screen(model, self.data.screened, classes, self.asked, self.source.adversarial_eps, audited)
         except UnsupportedError as error:
             raise InputError(f"{error}; so it cannot be attacked, but --checks clean,corruption can ship it") from error
-        self._longest_screen = 0.0
 
     @property
     def seconds_left(self) -> float:
@@ -80,9 +80,8 @@ class Workbench:
 
     def show(self, doing: str) -> None:
         left = f"{self.seconds_left / 60:.0f} min left at most" if self.seconds_left > 30 else "finishing"
-        self.progress(
-            "searching", round(min(self.journal.seconds, self.seconds)), round(self.seconds), f"{left}: {doing}"
-        )
+        spent = min(self.journal.seconds, self.seconds)
+        self.progress("searching", round(spent), round(self.seconds), f"{left}: {doing}")
 
     def load(self, candidate: Candidate, backend: type[Backend] | None = None, *, twin: bool = False) -> ModelUnderTest:
         """Open a graph on its engine, afresh each time, since a large model's engines would not all fit in memory."""
@@ -108,11 +107,9 @@ class Workbench:
 
     def screened(self, candidate: Candidate, timed: Attempt) -> Attempt:
         self.show(f"screening {timed.label}")
-        start, twin, retrained = self.journal.seconds, self.screen.options.attacked, candidate.plan.is_shrunk
-        key = f"screen {self._identify(candidate)[0]}"
-        found = self.journal.recall_or(
-            key, Screening, lambda: self.screen(self.load(candidate, twin=twin), retrained=retrained)
-        )
+        start, twin = self.journal.seconds, self.screen.options.attacked
+        key, screen = f"screen {self._identify(candidate)[0]}", partial(self.screen, retrained=candidate.plan.is_shrunk)
+        found = self.journal.recall_or(key, Screening, lambda: screen(self.load(candidate, twin=twin)))
         self._longest_screen = max(self._longest_screen, self.journal.seconds - start)
         figures = {name: getattr(found, name) for name in ("images", "accuracies", "drops", "collapse")}
         return timed.model_copy(update=figures | {"outcome": "kept" if found.kept else "rejected"})
@@ -193,6 +190,5 @@ def _arithmetic(candidate: Candidate) -> float:
     """Count a graph's multiplications, weighted by the width of their numbers."""
     exact, blocks = with_shapes(candidate.exact or candidate.graph), len(candidate.tuning.float_blocks)
     in_float = blocks and blocks / len(layer_blocks(exact))
-    return max(1, sum(map(multiplications, exact.graph))) * (
-        in_float + (1 - in_float) * _COSTS[candidate.plan.precision]
-    )
+    work = max(1, sum(map(multiplications, exact.graph)))
+    return work * (in_float + (1 - in_float) * _COSTS[candidate.plan.precision])

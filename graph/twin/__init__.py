@@ -4,11 +4,4 @@ from .arithmetic import exact_arithmetic, has_bfloat16
 from .program import UnsupportedError
 from .twin import Saturation, Twin, twin_batch
 
-__all__ = [
-    "Saturation",
-    "Twin",
-    "UnsupportedError",
-    "exact_arithmetic",
-    "has_bfloat16",
-    "twin_batch",
-]
+__all__ = ["Saturation", "Twin", "UnsupportedError", "exact_arithmetic", "has_bfloat16", "twin_batch"]

@@ -24,7 +24,7 @@ _BATCH_PIXELS = 128 * 32 * 32
 
 
 def twin_batch(shape: InputShape) -> int:
-    """A twin keeps every activation for the backward pass, so its batch shrinks as the images grow."""
+    """Size a twin's batch. It keeps every activation for the backward pass, so larger images get a smaller one."""
     return max(4, min(128, _BATCH_PIXELS // (shape.height * shape.width)))
 
 

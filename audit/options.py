@@ -42,9 +42,7 @@ class Options:
         return replace(self, terms=self.terms.model_copy(update=changes))
 
     def unattacked(self, why: Literal["fragile", "identical"]) -> "Options":
-        return self.with_terms(
-            eps=None, checks=tuple(c for c in self.terms.checks if c != "adversarial"), unattacked=why
-        )
+        return replace(self, terms=self.terms.without_attack(why))
 
     @property
     def attack_is_optional(self) -> bool:

@@ -52,13 +52,14 @@ class Screen:
         """Settle the attack and its eps, and measure the reference. The audit will have `audited` images."""
         self.reference, self.audited, self._classes, self._asked = reference, audited, classes, asked
         chunks, self._values = list(sample.again().chunks(chunk_size(sample.shape))), math.prod(sample.shape.chw)
-        options = budget.with_known_eps(asked, reference, sample, trained_eps if asked.terms.norm == "linf" else None)
+        known_eps = trained_eps if asked.terms.norm == "linf" else None
+        options = budget.with_known_eps(replace(asked, screening=True), reference, sample, known_eps)
         if chose_eps := options.attacked and options.terms.eps is None:
             options = options.with_terms(eps=budget.halving_eps(reference, chunks[0], options.threat))
         if options.attacked:
             chunks = chunks[: max(_ATTACKED_CHUNKS, math.ceil(_FEWEST_ATTACKED / chunk_size(sample.shape)))]
         self.options, self._chose_eps = options, chose_eps
-        self._parts = [_Part(Job([reference], chunk, replace(options, screening=True))) for chunk in chunks]
+        self._parts = [_Part(Job([reference], chunk, options)) for chunk in chunks]
         self.images, means = sum(map(len, chunks)), Results.joined([part.results for part in self._parts]).means
         self.accuracies = {check: means[check] for check in means if check in options.terms.judged}
         """The reference's."""

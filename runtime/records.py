@@ -104,11 +104,14 @@ class Verdicts:
     @property
     def terms(self) -> BundleTerms | None:
         """The terms that the user set last, or else those of the bundle's `ship`, or else of its first audit."""
-        stated = [record for record in self.records if record.sets_terms]
-        if not stated and (self.bundle.manifest.terms or not self.records):
-            return self.bundle.manifest.terms
-        record = stated[-1] if stated else self.records[0]
-        return BundleTerms(terms=record.terms, data=record.data)
+        own, stated = self.bundle.manifest.terms, [record for record in self.records if record.sets_terms]
+        if record := stated[-1] if stated else next(iter(() if own else self.records), None):
+            return BundleTerms(terms=record.terms, data=record.data)
+        if own and own.terms.eps is None and any(record.terms.unattacked == "fragile" for record in self.records):
+            return BundleTerms(
+                terms=own.terms.without_attack("fragile"), data=own.data
+            )  # `ship` left that to an audit.
+        return own
 
     def stands(self, record: AuditRecord) -> bool:
         """Tell whether a record is a FAIL on the bundle's terms. The engine plays no part, so no upgrade hides one."""

@@ -133,6 +133,10 @@ class Terms(Record):
             text += f"; it leaves out the classes that the sample lacked ({first_few(missing_classes, _CLASSES_NAMED)})"
         return text
 
+    def without_attack(self, why: Literal["fragile", "identical"]) -> "Terms":
+        checks = tuple(check for check in self.checks if check != "adversarial")
+        return self.model_copy(update={"eps": None, "checks": checks, "unattacked": why})
+
     def includes_attack_of(self, other: "Terms") -> bool:
         """Tell whether both have one budget, with this attacker at least as free. An eps that is left open fits any."""
         if self.eps is None or other.eps is None:

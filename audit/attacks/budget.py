@@ -30,7 +30,7 @@ _LEVELS = {
     "linf": [level / 255 for level in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)],
     "l2": [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8],
 }
-_TRIED_AT_ONCE, _MOST_TRIED = 64, 2000
+_TRIED_AT_ONCE, _MOST_TRIED, _MOST_SCREENED = 64, 2000, 500
 _PLAINLY_ROBUST = 0.3
 _FRAGILE_ALPHA = 0.01
 """Low, since the bound is looked at after every few images."""
@@ -65,7 +65,7 @@ def with_known_eps(
     options: Options, reference: ModelUnderTest | None, sample: Sampler, known_eps: float | None
 ) -> Options:
     """Leave out an attack that a `reference` has nothing to lose to, or else take `known_eps` if none was given."""
-    if reference and reference.twin and options.attack_is_optional and is_fragile(reference, sample, options.threat):
+    if reference and reference.twin and options.attack_is_optional and is_fragile(reference, sample, options):
         return options.unattacked("fragile")
     if options.attacked and options.terms.eps is None:
         return options.with_terms(eps=known_eps)
@@ -77,8 +77,12 @@ def has_nothing_to_lose(robust: Scores) -> bool:
     return paired_drop(robust, 0, alpha=_FRAGILE_ALPHA).upper < LEAST_TO_LOSE
 
 
-def is_fragile(reference: ModelUnderTest, sampler: Sampler, threat: Threat) -> bool:
-    """Tell whether the reference has nothing to lose even at the smallest eps, from as few images as show that."""
+def is_fragile(reference: ModelUnderTest, sampler: Sampler, options: Options) -> bool:
+    """Tell whether the reference has nothing to lose even at the smallest eps, from as few images as show that.
+
+    An audit needs proof. A screen only predicts the audit, and takes its best guess.
+    """
+    threat, most = options.threat, _MOST_SCREENED if options.screening else _MOST_TRIED
     plan, generator, scores = PLANS["standard"].shortened(2), torch.Generator().manual_seed(0), np.empty(0)
     for chunk in sampler.again().chunks(min(_TRIED_AT_ONCE, chunk_size(sampler.shape))):
         least = replace(threat, eps=smallest_eps(threat, chunk.pixels[0].size))
@@ -90,9 +94,9 @@ def is_fragile(reference: ModelUnderTest, sampler: Sampler, threat: Threat) -> b
         box.targeted(plan, plan.name)
         if has_nothing_to_lose(scores := np.append(scores, worst.scores)):
             return True
-        if paired_drop(scores, 0).lower > LEAST_TO_LOSE or len(scores) >= _MOST_TRIED:
+        if paired_drop(scores, 0).lower > LEAST_TO_LOSE or len(scores) >= most:
             break
-    return False
+    return options.screening and bool(scores.mean() < LEAST_TO_LOSE)
 
 
 def halving_eps(reference: ModelUnderTest, trial: Chunk, threat: Threat, *, least: float = 0) -> float:

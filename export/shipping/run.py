@@ -158,7 +158,7 @@ class _Ship:
             self.found = search.run([] if needless else Stages(search, targets).in_order)
             finalists = search.finalists[-1:] if self.simulated else search.finalists
             graphs += [check_graph(source, each.plan, each.graph, images.clean, each.tuning) for each, _ in finalists]
-            self.options = screen.options.with_terms(eps=screen.eps_for_audit)
+            self.options = asked.with_terms(eps=screen.eps_for_audit)
             terms = BundleTerms(terms=self.options.terms, data=images.test_summary(screen.reference))
             force = self.force or journal.wrote(self.out / MANIFEST_FILE)
             write_bundle(self.out, source, graphs, dataset.use(len(images.clean)), terms, force=force)
@@ -181,7 +181,7 @@ class _Ship:
         It stops at the first that does not pass. With the order fixed beforehand, a false PASS is then no likelier than
         in a single audit, while going on to a runner-up would find a pass by chance.
         """
-        passed, turned_down, checks = None, None, self.asked.terms.checks
+        passed, turned_down, checks = None, None, self.options.terms.checks
         for finalist in self.finalists:
             found = self._audit(finalist.name, finalist.backend, checks)
             if found.verdict != "pass" or found.slower_than_fp32 or found.warnings:

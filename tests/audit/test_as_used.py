@@ -10,7 +10,7 @@ import torch
 from as_run import BF16
 from toys import FAINT, SHAPE, STRONG, make_data, reader, results, run, subject
 
-from edgeproof.audit import audit
+from edgeproof.audit import audit, check_options
 from edgeproof.audit.attacks import budget
 from edgeproof.audit.models.model import ModelUnderTest
 from edgeproof.audit.sampling import Sampler
@@ -19,7 +19,6 @@ from edgeproof.datasets import SAMPLE, Classes, Fingerprints
 from edgeproof.export import export
 from edgeproof.graph import ModelFile, OnnxFile, from_bytes, original, to_bytes
 from edgeproof.graph.pytorch.published import Published
-from edgeproof.perturb import Threat
 from edgeproof.runtime import Bundle, InputError
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import read_records
@@ -133,9 +132,11 @@ def barely_robust(share, count):
 
 def test_a_reference_with_just_enough_to_lose_is_almost_never_called_fragile():
     data, model = barely_robust(0.11, 2000), subject(reader(FAINT))
-    called = [budget.is_fragile(model, Sampler(data, SHAPE, Fingerprints(), seed), Threat(0)) for seed in range(40)]
+    called = [
+        budget.is_fragile(model, Sampler(data, SHAPE, Fingerprints(), seed), check_options()) for seed in range(40)
+    ]
     assert sum(called) <= 1
-    assert budget.is_fragile(model, Sampler(barely_robust(0.04, 2000), SHAPE, Fingerprints(), 0), Threat(0))
+    assert budget.is_fragile(model, Sampler(barely_robust(0.04, 2000), SHAPE, Fingerprints(), 0), check_options())
 
 
 def test_a_doubt_whether_there_is_anything_to_lose_withholds_the_pass():

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edgeproof.audit import audit
+from edgeproof.audit import ALL_CHECKS, audit
 from edgeproof.audit import run as auditing
+from edgeproof.audit.attacks import budget
 from edgeproof.datasets import SAMPLE
 from edgeproof.export import export, ship
 from edgeproof.runtime import Bundle, load
@@ -149,6 +150,20 @@ def test_a_bundle_has_the_terms_of_its_ship_even_if_that_could_audit_nothing(npz
         "leaves out the corruption"
         in audit(shipped.bundle, variants=["fp32"], **options | {"checks": ["clean"]}).warnings[0]
     )
+
+
+def test_the_attack_leaves_a_ships_terms_only_once_an_audit_has_shown_that_it_does_not_apply(
+    npz, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(budget, "is_fragile", lambda *_: True)
+    options = {"data": npz(*hues.images()), "max_drop": 20, "samples": 100}
+    model, out = hues.write(tmp_path / "model.onnx"), tmp_path / "bundle"
+    shipped = ship(model, out=out, report=tmp_path / "report", target="tensorrt", minutes=0.01, **options)
+    unattacked = options | {"variants": [shipped.variant], "checks": ["clean", "corruption"]}
+    assert "leaves out the adversarial check" in audit(out, **unattacked).warnings[0]
+    assert audit(out, **unattacked | {"checks": ALL_CHECKS}).terms.unattacked == "fragile"
+    assert audit(out, **unattacked).warnings == ()
 
 
 def test_a_verdict_is_not_kept_in_a_bundle_that_was_replaced_meanwhile(bundle, bundles, monkeypatch):

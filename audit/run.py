@@ -124,15 +124,16 @@ def audit(
         if (names := given.get("classes")) is not None:
             lineup = replace(lineup, classes=renamed_classes(lineup.classes, names))
         if (own := verdicts.terms) and not set_terms:
-            lineup = replace(lineup, bundle_terms=own.terms)
+            fewest = max(verdicts.fewest_images(each.name, each.engine.runs_on) for each in lineup.models)
+            lineup = replace(lineup, bundle_terms=own.terms, fewest_images=fewest)
         ready = Audit(lineup, dataset, asked, cifar10_c, folder, processes, progress, remark)
-        counts = will_it_count(verdicts, lineup.models[1:], ready.options.terms, ready.data_summary, ready.sizes[-1])
+        counts = will_it_count(verdicts, ready.options.terms, ready.data_summary, ready.sizes[-1], lineup.fewest_images)
         remark(printable(_DRY_RUN if dry_run else _SETS_TERMS if set_terms else counts))
         return ready
 
     def keep(result: AuditResult) -> AuditResult:
         if bundle and not dry_run:
-            warnings = tuple(keep_verdicts(bundle, result, prepared.sizes[-1], set_terms=set_terms))
+            warnings = tuple(keep_verdicts(bundle, result, set_terms=set_terms))
             result = result.model_copy(update={"warnings": warnings})
         try:
             if folder and prepared.journal:
@@ -183,7 +184,7 @@ class Audit:
         self._asked = asked.with_terms(model_labelled=dataset.labelling == "model", multi_label=lineup.multi_label)
         self._cifar10_c = None if cifar10_c is None else CifarC(Path(cifar10_c), CORRUPTIONS, dataset)
         split, compared = dataset.audit_split(lineup.classes.names), len(lineup.models) > 1
-        self.sizes, in_data = planned_sizes(len(split), asked.samples), np.unique(split.labels)
+        self.sizes, in_data = planned_sizes(len(split), asked.samples, lineup.fewest_images), np.unique(split.labels)
         self._classes = ClassList(lineup.classes.names, in_data, self.sizes[-1], asked.terms.allow_missing_classes)
         if compared and (gap := self._classes.gap_in_data):
             remark(printable(f"This audit cannot end in a PASS, since {gap}."))
@@ -199,8 +200,9 @@ class Audit:
         seconds_to_draw, expected = (time.perf_counter() - start) / len(trial), round(self._share_new * len(split))
         self._images, reference = sampler.again(asked.seed), self._untried[0]
         if lineup.third_party and dataset.labelling == "given":
-            check_feeding(reference.name, reference.engine, trial.pixels, trial.labels.numpy(), lineup.classes.names)
-        self.data_summary = summarise_data(dataset.name, split, reference, trial)
+            labelled = trial.pixels, trial.labels.numpy(), lineup.classes.names
+            check_feeding(reference.name, reference.engine, *labelled, lineup.undo_options)
+        self.data_summary = summarise_data(dataset, split, reference, trial)
         self._models, self.options = self._untried, self._asked
         self._settle_the_attack(sampler, trial)
 
@@ -267,7 +269,7 @@ class Audit:
         if self.options.terms.eps is None:
             self._progress("choosing eps", 0, 1)
             guide, some = next(m for m in self._models if m.twin), trial[: max(len(few), chunk_size(trial.shape) // 2)]
-            eps = budget.halving_eps(guide, some, self.options.threat, least=step or 0)
+            eps = budget.halving_eps(guide, some, self.options, least=step or 0)
             self.options = self.options.with_terms(eps=eps)
             self._progress("choosing eps", 1, 1)
         more = list(budget.about_the_eps(self.options.threat, trial.pixels[0].size)) if len(same) > 1 else []

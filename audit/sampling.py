@@ -23,9 +23,14 @@ PLANNED_SIZES = (500, 2_000, 10_000)
 _DECODE_AT_ONCE = 16
 
 
-def planned_sizes(available: int, samples: int | None) -> list[int]:
+def planned_sizes(available: int, samples: int | None, fewest: int = 0) -> list[int]:
     """Fix in advance the sample sizes at which a verdict may be drawn, which share the error rate."""
-    return sorted({min(size, available) for size in (PLANNED_SIZES if samples is None else [samples])})
+    return sorted(
+        {
+            min(size, available)
+            for size in ([max(size, fewest) for size in PLANNED_SIZES] if samples is None else [samples])
+        }
+    )
 
 
 def chunk_size(shape: InputShape) -> int:

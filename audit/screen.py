@@ -55,7 +55,7 @@ class Screen:
         known_eps = trained_eps if asked.terms.norm == "linf" else None
         options = budget.with_known_eps(replace(asked, screening=True), reference, sample, known_eps)
         if chose_eps := options.attacked and options.terms.eps is None:
-            options = options.with_terms(eps=budget.halving_eps(reference, chunks[0], options.threat))
+            options = options.with_terms(eps=budget.halving_eps(reference, chunks[0], options))
         if options.attacked:
             chunks = chunks[: max(_ATTACKED_CHUNKS, math.ceil(_FEWEST_ATTACKED / chunk_size(sample.shape)))]
         self.options, self._chose_eps = options, chose_eps

@@ -136,5 +136,5 @@ def write_bundle(
 def _failures(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     """Carry over the FAILs of a bundle that is being replaced, for the files that come out the same."""
     records = read_records(Bundle(folder, manifest), skip_damaged=True)  # Replacing is the way to be rid of those.
-    changes = {"format_version": 3, "sets_terms": False}  # The terms of a `ship` are those of its bundle.
+    changes = {"sets_terms": False}  # The terms of a `ship` are those of its bundle.
     return dict(record.model_copy(update=changes).as_file() for record in records if record.verdict == "fail")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..datasets import Split
 from ..runtime.errors import InputError
+from ..runtime.images import Batch
 from ..runtime.schema import MAX_SIDE, InputShape
 from .files import OnnxFile
 from .metadata import recorded_shape, recorded_side
@@ -82,6 +83,11 @@ class Interface:
             (flat, "Reshape", [np.array([-1, *self.dims[1:]])], {}),
         ]
         return [(name, constants, attributes) for needed, name, constants, attributes in rows if needed]
+
+    def undone(self, images: Batch) -> Batch:
+        """Change images so that `feed` gives them to the model in [0, 1], as if it had no offset and no step."""
+        offset, step = (np.array(x, np.float32)[:: -1 if self.bgr else 1, None, None] for x in (self.offset, self.step))
+        return images * step + offset
 
     def feed(self, images: Tensor) -> Tensor:
         """Make the model's input, in float32 whatever its type, so that it can carry a gradient."""

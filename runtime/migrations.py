@@ -35,7 +35,7 @@ def _checkpoint_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _verdict_2(fields: dict[str, Any]) -> dict[str, Any]:
-    """Bundles had no terms, and any FAIL stood. It still does if it sets the terms."""
+    """Bundles had no terms, and any FAIL stood."""
     method, terms = fields.get("method", 1), fields["terms"]
     faults = {
         "did not attack its rounding": method < 2,
@@ -43,7 +43,7 @@ def _verdict_2(fields: dict[str, Any]) -> dict[str, Any]:
         "may have left out the attack on too few images": terms.get("unattacked") == "fragile",
     }
     outdated = next((fault for fault, applies in faults.items() if applies), None)
-    return {"method": method, "outdated": outdated, "sets_terms": fields["verdict"] == "fail"}
+    return {"method": method, "outdated": outdated, "on_any_terms": True}
 
 
 # The kind of record, the last version that needs the migration, and the fields that it changes. Older files need none

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import cached_property
 from typing import Literal
 
 from pydantic import Field
@@ -39,6 +40,8 @@ class AuditRecord(Record):
     method: int = METHOD
     outdated: str | None = Field(default=None, exclude=True)
     """The fault of an earlier method on which a PASS may have rested."""
+    on_any_terms: bool = Field(default=False, exclude=True)
+    """Whether a FAIL stands whatever the terms of the first audit, as one does that is older than bundles' terms."""
     variant: VariantName
     sha256: Sha256
     reference_sha256: Sha256
@@ -65,12 +68,6 @@ class AuditRecord(Record):
         limits = {check: max(drop.lower, self.collapses.get(check, -1)) for check, drop in self.drops.items()}
         shown = any(limits.get(check, -1) > self.terms.max_drop for check in self.terms.judged)
         return limits if shown else dict.fromkeys(self.terms.judged, math.nextafter(self.terms.max_drop, 1))
-
-    @property
-    def left_open(self) -> bool:
-        """Whether it is inconclusive about a loss that it measured, and not for some doubt."""
-        wide = any(drop.upper > self.terms.max_drop for drop in self.drops.values())
-        return self.verdict == "inconclusive" and (wide or bool(self.collapses))
 
     @property
     def as_failure(self) -> str:
@@ -101,36 +98,52 @@ class Verdicts:
     bundle: Bundle
     records: Sequence[AuditRecord]
 
-    @property
+    @cached_property
     def terms(self) -> BundleTerms | None:
         """The terms that the user set last, or else those of the bundle's `ship`, or else of its first audit."""
-        own, stated = self.bundle.manifest.terms, [record for record in self.records if record.sets_terms]
-        if record := stated[-1] if stated else next(iter(() if own else self.records), None):
-            return BundleTerms(terms=record.terms, data=record.data)
-        if own and own.terms.eps is None and any(record.terms.unattacked == "fragile" for record in self.records):
-            return BundleTerms(
-                terms=own.terms.without_attack("fragile"), data=own.data
-            )  # `ship` left that to an audit.
-        return own
+        found, first = self.bundle.manifest.terms, next(iter(self._since_the_terms), None)
+        if first and (first.sets_terms or not found):
+            terms = first.terms.with_attack(first.terms) if first.terms.unattacked == "identical" else first.terms
+            found = BundleTerms(terms=terms, data=first.data, stated=first.sets_terms)
+        # An attack whose eps was left open gets the first that an audit took, unless that found nothing to lose.
+        for like in (
+            record.terms for record in self._since_the_terms if record.terms.eps or record.terms.unattacked == "fragile"
+        ):
+            if found and found.terms.eps is None and "adversarial" in found.terms.checks:
+                terms = found.terms.with_attack(like) if like.eps else found.terms.without_attack("fragile")
+                found = found.model_copy(update={"terms": terms})
+        return found
+
+    @property
+    def _since_the_terms(self) -> Sequence[AuditRecord]:
+        return self.records[max((place for place, record in enumerate(self.records) if record.sets_terms), default=0) :]
 
     def stands(self, record: AuditRecord) -> bool:
         """Tell whether a record is a FAIL on the bundle's terms. The engine plays no part, so no upgrade hides one."""
-        terms = self.terms if record.verdict == "fail" else None
-        return terms is not None and terms.is_failed_by(record.terms, record.data, record.fails_below)
+        if record.verdict != "fail" or (own := self.terms) is None:
+            return False
+        return (record.on_any_terms and not own.stated) or own.is_failed_by(
+            record.terms, record.data, record.fails_below
+        )
 
     def failure(self, variant: str) -> AuditRecord | None:
         return next((record for record in self.records if record.variant == variant and self.stands(record)), None)
 
-    def shortfalls(
-        self, variant: str, engine: EngineIdentity, terms: Terms, data: DataSummary | None, samples: int
-    ) -> str:
-        """Say why a PASS of such an audit would not count. After an inconclusive audit, fewer images prove nothing."""
-        found = list(self.terms.shortfalls(terms, data)) if self.terms else []
-        same = (r for r in self.records if (r.variant, r.engine, r.terms) == (variant, engine, terms))
-        largest = max(same, key=lambda record: record.samples, default=None)
-        if largest and largest.left_open and samples < largest.samples and not found:
-            found.append(f"it has fewer images than the inconclusive audit on {largest.samples:,}")
-        return ", and ".join(found)
+    def fewest_images(self, variant: str, engine: EngineIdentity) -> int:
+        """Count the images of an audit that could not bound a loss. A PASS on fewer would be a second chance."""
+        same = (record for record in self._since_the_terms if (record.variant, record.engine) == (variant, engine))
+        if not (largest := max(same, key=lambda record: record.samples, default=None)) or not self.terms:
+            return 0
+        own = self.terms.terms
+        wide = any(drop.upper > own.max_drop for check, drop in largest.drops.items() if check in own.judged)
+        return largest.samples if largest.verdict == "inconclusive" and (wide or largest.collapses) else 0
+
+    def shortfalls(self, terms: Terms, data: DataSummary | None, samples: int = 0, fewest: int = 0) -> str:
+        """Say why a PASS on these terms would not count, if it has `samples` images where it takes `fewest`."""
+        gaps = list(self.terms.shortfalls(terms, data)) if self.terms else []
+        return ", and ".join(
+            gaps or [f"it has fewer images than an inconclusive audit, {fewest:,}"] * (samples < fewest)
+        )
 
     def obstacle(self, record: AuditRecord, engine: EngineIdentity | None) -> str | None:
         """Say why a record does not make its variant the default on `engine`."""
@@ -146,7 +159,7 @@ class Verdicts:
             return f"the audit of {name} did not read its scores as a {manifest.activation} does: {again}"
         if record.interface_sha256 != interface_digest(manifest):
             return f"the PASS of {name} is void, since the manifest's classes, input or paths have changed: {again}"
-        if self.terms and (gap := ", and ".join(self.terms.shortfalls(record.terms, record.data))):
+        if self.terms and (gap := self.shortfalls(record.terms, record.data)):
             return f"the PASS of {name} is not on the bundle's terms, since {gap}: {again} with {self.terms.in_words}"
         if engine and (judge := BACKENDS.get(record.engine.backend)) and (cause := judge.obstacle()):
             return f"{name} passed on another engine, {judge.name}, which does not run here ({cause})"
@@ -175,21 +188,19 @@ def write_record(bundle: Bundle, record: AuditRecord) -> None:
     write_file(bundle.folder / name, content)
 
 
-def keep_record(bundle: Bundle, record: AuditRecord, planned: int) -> Iterator[str]:
-    """Write a verdict into its bundle if it counts there, and yield a warning wherever the bundle will not follow it.
-
-    `planned` is the number of images to which its sample could have grown.
-    """
+def keep_record(bundle: Bundle, record: AuditRecord) -> Iterator[str]:
+    """Write a verdict into its bundle if it counts there, and yield a warning wherever the bundle won't follow it."""
     name, verdict = record.variant, f"the {record.verdict.upper()} of {record.variant}"
     if Bundle.open(bundle.folder).manifest != bundle.manifest:
         yield f"{bundle.folder} was replaced meanwhile, so {verdict} is not about what it holds now"
         return
-    verdicts = Verdicts(bundle, [*read_records(bundle, skip_damaged=True), record])
+    earlier = read_records(bundle, skip_damaged=True)
+    before, after = Verdicts(bundle, [] if record.sets_terms else earlier), Verdicts(bundle, [*earlier, record])
     if record.verdict == "fail":
-        gap = "" if verdicts.stands(record) else "it does not show a loss on the bundle's terms"
+        gap = "" if after.stands(record) else "it does not show a loss on the bundle's terms"
     else:
-        gap = "" if record.sets_terms else verdicts.shortfalls(name, record.engine, record.terms, record.data, planned)
-        if failure := verdicts.failure(name):
+        gap = after.shortfalls(record.terms, record.data, record.samples, before.fewest_images(name, record.engine))
+        if failure := after.failure(name):
             yield f"{failure.as_failure}, so it will not be served by default"
     if gap:
         yield f"{verdict} does not change what the bundle serves, since {gap}; {SET_TERMS}"

@@ -133,6 +133,12 @@ class Terms(Record):
             text += f"; it leaves out the classes that the sample lacked ({first_few(missing_classes, _CLASSES_NAMED)})"
         return text
 
+    def with_attack(self, like: "Terms") -> "Terms":
+        checks = tuple(check for check in CHECKS if check in (*self.checks, "adversarial"))
+        return self.model_copy(
+            update=like.model_dump(include={"eps", "norm", "pixels"}) | {"checks": checks, "unattacked": None}
+        )
+
     def without_attack(self, why: Literal["fragile", "identical"]) -> "Terms":
         checks = tuple(check for check in self.checks if check != "adversarial")
         return self.model_copy(update={"eps": None, "checks": checks, "unattacked": why})
@@ -166,6 +172,8 @@ class BundleTerms(Record):
 
     terms: Terms
     data: DataSummary | None
+    stated: bool = True
+    """False for a first audit's. The user may only have been trying it, so it excuses no FAIL on a further check."""
 
     @property
     def in_words(self) -> str:
@@ -174,9 +182,9 @@ class BundleTerms(Record):
     def shortfalls(self, terms: Terms, data: DataSummary | None) -> Iterator[str]:
         """Name the ways in which a PASS on `terms` and `data` would not be one on the bundle's terms."""
         own, efforts = self.terms, get_args(Effort)
-        wanted = {*own.checks, *["adversarial"] * (own.unattacked == "identical")}
-        excused = terms.unattacked == "identical" or (terms.unattacked and own.eps is None)
-        if lacking := sorted(wanted - {*terms.checks, *["adversarial"] * bool(excused)}):
+        smallest = own.eps is None or (own.norm == "linf" and own.eps < 1.01 / 255)  # Where fragility is decided.
+        excused = terms.unattacked == "identical" or (terms.unattacked and smallest)
+        if lacking := sorted({*own.checks} - {*terms.checks, *["adversarial"] * bool(excused)}):
             yield f"it leaves out the {' and '.join(lacking)} check{'s' * (len(lacking) > 1)}"
         if not terms.includes_attack_of(own):
             yield f"its attack is at {terms.budget}"
@@ -187,18 +195,23 @@ class BundleTerms(Record):
         excuses_a_gap = terms.allow_missing_classes and not own.allow_missing_classes
         if excuses_a_gap and data and self.data and data.classes < self.data.classes:
             yield "its data has fewer of the classes"
+        if own.model_labelled and not terms.model_labelled:
+            yield "its images are labelled, and the bundle's were not"
         yield from self.other_images(terms, data)
 
     def other_images(self, terms: Terms, data: DataSummary | None) -> Iterator[str]:
-        """Say why no verdict on these images is one on the bundle's terms, if that is so."""
-        if terms.model_labelled != self.terms.model_labelled:
-            yield f"its images are {'unlabelled' if terms.model_labelled else 'labelled'}, and the bundle's were not"
+        """Say why not even a FAIL on these images counts. Labels prove no less than the reference's answers do."""
+        if terms.model_labelled and not self.terms.model_labelled:
+            yield "its images are unlabelled, and the bundle's were not"
         elif data and self.data and (traits := data.unlike(self.data)):
             yield f"its images differ from the bundle's in {first_few(traits, 5)}"
 
     def is_failed_by(self, terms: Terms, data: DataSummary | None, fails_below: Mapping[CheckName, float]) -> bool:
         """Tell whether a FAIL on `terms` and `data` proves a loss that the bundle's terms do not allow either."""
         own = self.terms
-        checks = {*own.judged, *["adversarial"] * (own.unattacked == "identical")} & set(fails_below)
-        shared = (check for check in checks if not check.startswith("adversarial") or own.includes_attack_of(terms))
-        return not any(self.other_images(terms, data)) and any(fails_below[check] > own.max_drop for check in shared)
+        checks = {check for check in fails_below if check in own.judged or not self.stated}
+        if not own.includes_attack_of(terms):
+            checks -= {"adversarial", f"adversarial{ON_LABELS}"}
+        if terms.effort == "quick" != own.effort:  # It draws only one corruption.
+            checks -= {"corruption", f"corruption{ON_LABELS}"}
+        return not any(self.other_images(terms, data)) and any(fails_below[check] > own.max_drop for check in checks)

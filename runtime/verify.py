@@ -82,7 +82,7 @@ def verify(
         replayed = float(scores["adversarial"].mean()) if "adversarial" in reference else None
         replays.append(Replay(name, "fail" if failed else "consistent", float(scores["clean"].mean()), replayed, drops))
         if failed:
-            notes += keep_record(opened, _failure(opened, name, engine, audited, drops), audited.samples)
+            notes += keep_record(opened, _failure(opened, name, engine, audited, drops))
     verdict = "fail" if any(replay.verdict == "fail" for replay in replays) else "consistent"
     accuracies = {check: float(scores.mean()) for check, scores in reference.items()}
     return VerifyResult(verdict, audited.samples, audited.terms, kind.identity(), accuracies, (*replays,), (*notes,))

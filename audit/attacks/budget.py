@@ -99,20 +99,27 @@ def is_fragile(reference: ModelUnderTest, sampler: Sampler, options: Options) ->
     return options.screening and bool(scores.mean() < LEAST_TO_LOSE)
 
 
-def halving_eps(reference: ModelUnderTest, trial: Chunk, threat: Threat, *, least: float = 0) -> float:
-    """Find an eps at which the reference keeps about half of its accuracy, where a loss is easiest to see."""
+def halving_eps(reference: ModelUnderTest, trial: Chunk, options: Options, *, least: float = 0) -> float:
+    """Find an eps at which the reference keeps about half of its accuracy, where a loss is easiest to see.
 
-    @cache
-    def accuracy(eps: float) -> float:
-        return _attacked(
-            WorstExamples(reference, trial.images, trial.labels, replace(threat, eps=eps)), twin_batch(trial.shape)
-        )
+    For a multi-label model, it is no larger than the one at which half of the images keep all their labels.
+    """
+    threat, least = options.threat, max(least, smallest_eps(options.threat, trial.pixels[0].size))
+    levels = [least, *(eps for eps in _LEVELS[threat.norm] if eps > 1.01 * least)]
 
-    known, half = _LEVELS[threat.norm], accuracy(0) / 2
-    least = max(least, smallest_eps(threat, trial.pixels[0].size))
-    levels = [least, *(eps for eps in known if eps > 1.01 * least)]
-    below = bisect_left(levels, True, key=lambda eps: accuracy(eps) <= half)
-    return min(levels[max(0, below - 1) : below + 1], key=lambda eps: abs(accuracy(eps) - half))
+    def halving(labels: torch.Tensor) -> float:
+        @cache
+        def accuracy(eps: float) -> float:
+            worst = WorstExamples(reference, trial.images, labels, replace(threat, eps=eps))
+            return _attacked(worst, twin_batch(trial.shape))
+
+        half = accuracy(0) / 2
+        below = bisect_left(levels, True, key=lambda eps: accuracy(eps) <= half)
+        return min(levels[max(0, below - 1) : below + 1], key=lambda eps: abs(accuracy(eps) - half))
+
+    return min(
+        halving(trial.labels), halving(reference.decisions(trial.images)) if options.terms.multi_label else np.inf
+    )
 
 
 def chosen_eps(robust: float) -> str:

@@ -1,6 +1,6 @@
 """Is a third-party model being fed, and read, as its makers meant? A verdict on a misfed model would be empty."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from ...runtime.engines import Engine
 from ...runtime.errors import InputError
-from ...runtime.images import Pixels, to_batch
+from ...runtime.images import Batch, Pixels, to_batch
 from ...runtime.verdict import paired_drop
 from ...runtime.words import first_few
 
@@ -22,12 +22,22 @@ def near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < 1 / classes + 0.1 * (1 - 1 / classes)
 
 
-def check_feeding(name: str, engine: Engine, pixels: Pixels, labels: _Labels, classes: Sequence[str]) -> None:
-    """Refuse a model that is near chance on these images, or clearly better with its classes or colours swapped."""
+def check_feeding(
+    name: str,
+    engine: Engine,
+    pixels: Pixels,
+    labels: _Labels,
+    classes: Sequence[str],
+    undo: Callable[[Batch], Batch] | None = None,
+) -> None:
+    """Refuse a model that is near chance on these images, or clearly better when it is fed or read in another way.
 
-    def answers_to(images: Pixels) -> _Labels:
+    `undo` cancels the mean and the deviation that the user gave it.
+    """
+
+    def answers_to(images: Pixels, change: Callable[[Batch], Batch] = np.asarray) -> _Labels:
         batches = (to_batch(images[start : start + 32]) for start in range(0, len(images), 32))
-        logits = np.concatenate([engine.run(batch) for batch in batches])
+        logits = np.concatenate([engine.run(change(batch)) for batch in batches])
         if (broken := (~np.isfinite(logits)).any(axis=1)).mean() > 0.5:
             raise InputError(f"{name} gives NaN or infinite scores for {broken.sum()} of {len(images)} images")
         return logits.argmax(axis=1)
@@ -52,6 +62,11 @@ def check_feeding(name: str, engine: Engine, pixels: Pixels, labels: _Labels, cl
         raise InputError(
             f"{so_far}, and on {flipped.mean():.0%} with red and blue swapped: either --bgr must be given or left out, "
             f"or the images were saved as BGR"
+        )
+    if undo and _clearly_better(plain := answers_to(pixels, undo) == labels, right):
+        raise InputError(
+            f"{so_far}, and on {plain.mean():.0%} without --mean and --std: if they are only for the other file, "
+            f"export this one without them, and give the bundle's fp32.onnx in its place"
         )
     if len(labels) >= 10 and near_chance(right.mean(), len(classes)):
         raise InputError(

@@ -1,6 +1,6 @@
 """The models that an audit compares, and what is known of their data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...datasets import Classes, Dataset, Fingerprints, model_classes
@@ -8,6 +8,7 @@ from ...graph import GivenModel, ModelFile, Preprocessing, as_path, read_origina
 from ...runtime import Bundle, InputError, InputShape, RequirementError
 from ...runtime.bundle import AUDITS_FOLDER
 from ...runtime.engines import BACKENDS, Backend
+from ...runtime.images import Batch
 from ...runtime.manifest import FP32, REFERENCE, Variant
 from ...runtime.terms import Norm, Terms
 from ...runtime.words import first_few, printable
@@ -33,6 +34,10 @@ class Lineup:
     trained_eps: float | None = None
     """The L-infinity eps of the model's adversarial training."""
     bundle_terms: Terms | None = None
+    fewest_images: int = 0
+    """On fewer, a PASS would not count in the bundle."""
+    undo_options: Callable[[Batch], Batch] | None = None
+    """If the user gave the reference a mean or a deviation: changes images so that those have no effect."""
     baselines: Sequence[ModelUnderTest] = ()
     """A bundle's `fp32` on each engine where it is not among the models, to time the variants against."""
     in_vain: bool = False
@@ -162,6 +167,7 @@ def file_lineup(
         *([replace(model, made_from_reference=True, fed_otherwise=otherwise) for model in models], shape, classes),
         multi_label=any(file.activation == "sigmoid" for file in files),
         third_party=True,
+        undo_options=interfaces[0].undone if given.keys() & read[0].given.keys() & {"mean", "std"} else None,
         input_step=max((max(each.step) for each in interfaces if each.dtype.kind != "f"), default=None),
         notes=tuple(dict.fromkeys(notes)),
     )

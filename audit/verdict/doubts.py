@@ -6,8 +6,8 @@ from typing import get_args
 import numpy as np
 
 from ...runtime.schema import Precision
-from ...runtime.terms import Terms
-from ..attacks.budget import LEAST_TO_LOSE, too_little
+from ...runtime.terms import ON_LABELS, Terms
+from ..attacks.budget import INPUT_STEP, LEAST_TO_LOSE, too_little
 from ..checks import Results
 from ..checks.check import drop_between
 from ..models.feeding import near_chance
@@ -33,6 +33,9 @@ def about_the_question(reference: Results, classes: Sequence[str], terms: Terms)
         )
     if (robust := reference.means.get("adversarial", 1)) < LEAST_TO_LOSE:
         yield too_little(robust)
+    smallest = terms.norm == "linf" and (terms.eps or 0) <= 1.01 * INPUT_STEP
+    if (kept := reference.means.get(f"adversarial{ON_LABELS}", 1)) < LEAST_TO_LOSE and not smallest:
+        yield f"the reference keeps its labels on only {kept:.1%} of the attacked images: give a smaller --eps"
 
 
 def about_the_gain(

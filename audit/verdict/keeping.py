@@ -1,10 +1,10 @@
 """What an audit means for its bundle: saying beforehand whether it will count, and keeping its verdicts there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from ...datasets import Split
+from ...datasets import Dataset, Split
 from ...runtime import Bundle
 from ...runtime.records import SET_TERMS, AuditRecord, Verdicts, interface_digest, keep_record
 from ...runtime.terms import BundleTerms, DataSummary, Terms
@@ -14,7 +14,7 @@ from ..result import AuditResult
 from ..sampling import Chunk
 
 
-def summarise_data(name: str, split: Split, reference: ModelUnderTest, sample: Chunk) -> DataSummary:
+def summarise_data(dataset: Dataset, split: Split, reference: ModelUnderTest, sample: Chunk) -> DataSummary:
     """Describe a sample of a split by a few means and deviations, by which later images are known to be alike."""
     outputs = reference.engine.run(sample.images.numpy(), reference.paths.first if reference.paths else None)
     grey = sample.pixels.mean(axis=3, dtype=np.float32) / 255
@@ -25,29 +25,33 @@ def summarise_data(name: str, split: Split, reference: ModelUnderTest, sample: C
         "contrast": grey.std(axis=(1, 2)),
         "fine detail": np.abs(grey - np.roll(grey, 1, axis=2)).mean(axis=(1, 2)),
     }
+    if dataset.labelling == "model":
+        del traits["the reference's accuracy"]
     figures = {trait: (round(float(each.mean()), 4), round(float(each.std()), 4)) for trait, each in traits.items()}
-    return DataSummary(name=printable(name), classes=len(np.unique(split.labels)), images=len(sample), traits=figures)
+    return DataSummary(
+        name=printable(dataset.name), classes=len(np.unique(split.labels)), images=len(sample), traits=figures
+    )
 
 
-def will_it_count(
-    verdicts: Verdicts, candidates: Sequence[ModelUnderTest], terms: Terms, data: DataSummary, planned: int
-) -> str:
-    """Say what an audit on up to `planned` images can change in its bundle."""
+def will_it_count(verdicts: Verdicts, terms: Terms, data: DataSummary, planned: int, fewest: int) -> str:
+    """Say what an audit can change in its bundle, if it has up to `planned` images where a PASS takes `fewest`."""
     if (own := verdicts.terms) is None:
         return (
             f"This is the bundle's first audit, so its terms become the bundle's: {terms.as_options}, on images like "
             f"those of {data.name}. A FAIL on them will stand. To try it and keep nothing, give --dry-run."
         )
-    gaps = filter(None, (verdicts.shortfalls(m.name, m.engine.runs_on, terms, data, planned) for m in candidates))
-    if gap := next(gaps, None):
+    if gap := verdicts.shortfalls(terms, data, planned, fewest):
         what = "This audit" if any(own.other_images(terms, data)) else "A PASS of this audit"
         return f"{what} will not count, since {gap}. The bundle's terms are {own.in_words}; {SET_TERMS}."
     if any(BundleTerms(terms=terms, data=None).shortfalls(own.terms, None)):
-        return f"A PASS of this audit will count, and a FAIL only if it is one on the bundle's terms: {own.in_words}."
+        failing = (
+            "a loss on the bundle's terms" if own.stated else "a loss beyond the bundle's limit, at its eps if any"
+        )
+        return f"A PASS of this audit will count, and a FAIL if it shows {failing}. Those terms are {own.in_words}."
     return "This audit is on the bundle's terms, so its verdict will count."
 
 
-def keep_verdicts(bundle: Bundle, result: AuditResult, planned: int, *, set_terms: bool) -> Iterator[str]:
+def keep_verdicts(bundle: Bundle, result: AuditResult, *, set_terms: bool) -> Iterator[str]:
     """Keep the verdicts that count, and yield the warnings that every output must carry."""
     shared = result.model_dump(include={"terms", "samples", "missing_classes"})
     for candidate in result.candidates:
@@ -60,4 +64,4 @@ def keep_verdicts(bundle: Bundle, result: AuditResult, planned: int, *, set_term
             data=result.data_summary,
             sets_terms=set_terms,
         )
-        yield from keep_record(bundle, record, planned)
+        yield from keep_record(bundle, record)

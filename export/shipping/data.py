@@ -116,7 +116,7 @@ class SearchData:
         """Describe the images that the audit will get, for the bundle's terms."""
         source, test = self._source, self._dataset.audit_split(self._source.classes)
         sample = Sampler(test, source.shape, source.fingerprints, 1).take(trial_size(source.shape))
-        return summarise_data(self._dataset.name, test, reference, sample) if sample else None
+        return summarise_data(self._dataset, test, reference, sample) if sample else None
 
     def take_to_train(self, rows: NDArray[np.int64]) -> tuple[Pixels, NDArray[np.int64]]:
         self._source.fingerprints.add(pixels := self._spare[rows].pixels(self._source.shape))

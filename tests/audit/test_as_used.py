@@ -97,6 +97,12 @@ def test_a_gain_over_a_reference_that_is_fed_in_another_way_withholds_the_pass(n
     )
 
 
+def test_a_reference_that_is_clearly_better_without_the_options_is_refused(needs_its_mean, data, tmp_path):
+    """It needs none, and does not say so."""
+    with pytest.raises(InputError, match=r"plain\.onnx is right on .* and on 100% without --mean"):
+        audit(needs_its_mean, reference=hues.write(tmp_path / "plain.onnx"), data=data, mean=MEAN, checks=["clean"])
+
+
 def test_every_variant_that_runs_here_is_audited_on_its_own_engine(copy_bundle, monkeypatch):
     monkeypatch.delenv("EDGEPROOF_BACKEND")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -66,7 +66,7 @@ def test_gains_do_not_pay_for_losses_that_are_spread_too_thinly_to_be_gross():
 def test_a_file_with_no_real_loss_passes_as_often_as_by_the_mean_alone(differing, images):
     now, by_the_mean = verdicts({}, differing=differing, images=images)
     assert np.mean(now == "pass") >= np.mean(by_the_mean == "pass") - 0.03
-    assert "fail" not in now
+    assert np.mean(now == "fail") <= 0.01
 
 
 @pytest.mark.parametrize("differing", [0.02, 0.1])

@@ -92,6 +92,14 @@ def test_the_attack_aims_at_the_labels_too(reference, data, tmp_path, after):
     assert np.load(tmp_path / "out/evidence.npz")["label_robust"][:, 1].mean() == scores["adversarial-labels"]
 
 
+def test_the_attack_on_the_labels_gets_an_eps_that_leaves_something_to_lose(reference, data, tmp_path):
+    candidate = hues.write(tmp_path / "candidate.onnx", bias=BIAS + 0.001, after=SIGMOID)
+    options = {"reference": reference, "data": data, "checks": ["adversarial"], "samples": 200, "max_drop": 5}
+    chosen, large = audit(candidate, **options), audit(candidate, eps=0.25, **options)
+    assert (chosen.verdict, chosen.reference.scores["adversarial-labels"] > 0.2) == ("pass", True)
+    assert (large.verdict, "keeps its labels on only" in large.candidates[0].reasons[0]) == ("inconclusive", True)
+
+
 def test_a_softmax_is_not_held_to_its_logits_level(data, tmp_path):
     files = [hues.write(tmp_path / f"{shift}.onnx", bias=BIAS + shift, after=[("Softmax",)]) for shift in (0, -9)]
     result = audit(files[1], reference=files[0], data=data, checks=["clean"])

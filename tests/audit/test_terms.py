@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edgeproof.audit import ALL_CHECKS, audit
+from edgeproof.audit import ALL_CHECKS, audit, sampling
 from edgeproof.audit import run as auditing
 from edgeproof.audit.attacks import budget
 from edgeproof.datasets import SAMPLE
@@ -101,7 +101,7 @@ def test_more_images_new_images_and_stricter_terms_all_count(bundle, sample, npz
     assert [record.data.name for record in read_records(Bundle.open(bundle))] == ["40.npz", "500.npz"]
 
 
-def test_fewer_images_are_no_second_chance_after_an_inconclusive_audit(bundle):
+def test_fewer_images_are_no_second_chance_after_an_inconclusive_audit(bundle, monkeypatch):
     audit(bundle, **OWN)
     (file,) = bundle.glob("audits/*")
     record = json.loads(file.read_text())
@@ -109,7 +109,10 @@ def test_fewer_images_are_no_second_chance_after_an_inconclusive_audit(bundle):
     file.write_text(json.dumps(record))
     result, said = told(bundle, **OWN | {"samples": 200})
     assert (result.verdict, "fewer images" in said, load(bundle).variant) == ("pass", True, "fp32")
-    assert (audit(bundle, **OWN | {"samples": 600}).warnings, load(bundle).variant) == ((), "int8-cpu")
+    assert "fewer images" in audit(bundle, **OWN | {"samples": 200, "max_drop": 4.9}).warnings[0]
+    monkeypatch.setattr(sampling, "PLANNED_SIZES", (200, 1000))
+    result = audit(bundle, **OWN | {"samples": None})
+    assert (result.samples, result.warnings, load(bundle).variant) == (300, (), "int8-cpu")
 
 
 @pytest.mark.parametrize("kind", ["unlabelled", "labelled"])

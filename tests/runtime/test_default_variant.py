@@ -24,6 +24,11 @@ def failure(check, **changes):
     return {"verdict": "fail", "drops": {check: Drop(mean=0.1, lower=0.05, upper=0.15)}, **terms(**changes)}
 
 
+CLEAN = terms(eps=None, checks=("clean",))
+FRAGILE = terms(eps=None, checks=("clean",), unattacked="fragile")
+ONLY_FP32 = terms(eps=None, checks=("clean",), unattacked="identical") | {"variant": "fp32", "latency_ms": 2}
+
+
 @pytest.mark.parametrize(
     ("records", "served", "reason"),
     [
@@ -43,7 +48,20 @@ def failure(check, **changes):
         ([{}, failure("adversarial", effort="full")], "fp32", "a FAIL stands"),
         ([{}, failure("adversarial", eps=0.3)], "int8-cpu", "the fastest to pass"),
         ([{}, failure("clean", eps=0.3)], "fp32", "a FAIL stands"),
-        ([{}, failure("corruption", checks=("corruption",))], "int8-cpu", "the fastest to pass"),
+        ([{}, failure("corruption", checks=("corruption",))], "fp32", "a FAIL stands"),
+        ([{"sets_terms": True}, failure("corruption", checks=("corruption",))], "int8-cpu", "the fastest to pass"),
+        ([{}, failure("corruption", checks=("corruption",), effort="quick")], "int8-cpu", "the fastest to pass"),
+        ([terms(model_labelled=True), failure("clean")], "fp32", "a FAIL stands"),
+        ([ONLY_FP32, terms(eps=0.2) | {"verdict": "inconclusive"}, {}], "fp32", "its attack is at"),
+        ([ONLY_FP32, terms(eps=None, checks=("clean",))], "fp32", "leaves out the adversarial check"),
+        ([ONLY_FP32, {}], "int8-cpu", "the fastest to pass"),
+        ([terms(eps=1 / 255) | {"verdict": "inconclusive"}, FRAGILE], "int8-cpu", "no adversarial robustness"),
+        ([{"verdict": "inconclusive"}, FRAGILE], "fp32", "leaves out the adversarial check"),
+        (
+            [old(2) | failure("adversarial"), old(2) | CLEAN, old(2) | failure("clean") | {"variant": "fp32"} | CLEAN],
+            "reference",
+            "int8-cpu failed",
+        ),
         ([{}, failure("clean", model_labelled=True)], "int8-cpu", "the fastest to pass"),
         ([failure("adversarial", eps=0.3), {}], "fp32", "a FAIL stands"),
         ([failure("adversarial", eps=0.3), {"sets_terms": True}], "int8-cpu", "the fastest to pass"),

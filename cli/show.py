@@ -92,13 +92,15 @@ def _findings(result: "AuditResult") -> None:
     if result.terms.model_labelled:
         say(_MODEL_LABELLED)
     say(printable(f"Judged by the {' and the '.join(map(str, result.engines))}"), "")
-    table = _table("model", *_columns(result.reference.scores), "latency", "size", "verdict")
-    table.add_row(*_measurement(result.reference))
+    columns, labels = _columns(result.reference.scores), _columns(result.reference.scores, on_labels=True)
+    table = _table("model", *columns.values(), "latency", "size", "verdict")
+    table.add_row(*_measurement(result.reference, columns))
     for row in result.candidates:
         unchanged = row.unchanged and row.verdict == "pass"
-        table.add_row(*_measurement(row), "unchanged" if unchanged else _verdict(row.verdict))
+        table.add_row(*_measurement(row, columns), "unchanged" if unchanged else _verdict(row.verdict))
     say(table, "")
 
+    _shares("label agreement", {m.name: {labels[check]: m.scores[check] for check in labels} for m in result.models})
     _shares(
         f"{result.terms.measure} after",
         {m.name: {attack: m.after.get(attack) for attack in result.attacks} for m in result.models},
@@ -114,10 +116,12 @@ def _findings(result: "AuditResult") -> None:
         },
     )
     if result.candidates:
-        drops = _table("drop (bounds)", *result.terms.judged)
-        for candidate in result.candidates:
-            drops.add_row(printable(candidate.name), *(drop.in_points for drop in candidate.drops.values()))
-        say(drops, f"Drops are in points. A PASS needs every upper bound within {100 * result.terms.max_drop:g}.", "")
+        for checks in filter(None, (result.terms.checks, labels)):
+            drops = _table("drop (bounds)", *checks)
+            for candidate in result.candidates:
+                drops.add_row(printable(candidate.name), *(candidate.drops[check].in_points for check in checks))
+            say(drops)
+        say(f"Drops are in points. A PASS needs every upper bound within {100 * result.terms.max_drop:g}.", "")
 
     for candidate in result.candidates:
         say(*(printable(f"{candidate.name}: {reason}.") for reason in candidate.reasons))
@@ -134,12 +138,11 @@ def _findings(result: "AuditResult") -> None:
 
 
 def shipped(result: "ShipResult") -> None:
-    search = result.search
-    checks = list(search.reference)
+    search, checks = result.search, _columns(result.search.reference)
     simulated = ", simulated on the CPU" * result.simulated
     attacked = " under a short attack" * ("adversarial" in search.reference)
     say(f"The search: {search.images:,} held-out training images{attacked}{simulated}", "")
-    table = _table("variant", *_columns(checks), "latency", "speed", "size", "outcome")
+    table = _table("variant", *checks.values(), "latency", "speed", "size", "outcome")
     table.add_row("reference", *(percent(search.reference[check]) for check in checks))
     for row in search.attempts:
         table.add_row(
@@ -220,10 +223,11 @@ def prediction_rows(names: Sequence[object], results: Sequence["Prediction"]) ->
     ]
 
 
-def _columns(checks: Iterable[str]) -> list[str]:
-    from ..runtime.terms import wording
+def _columns(checks: Iterable[str], *, on_labels: bool = False) -> dict[str, str]:
+    """Pick and head the checks of the top class, or else those of each label. A terminal is too narrow for both."""
+    from ..runtime.terms import ON_LABELS, wording
 
-    return [wording(check).column for check in checks]
+    return {c: wording(c.removesuffix(ON_LABELS)).column for c in checks if c.endswith(ON_LABELS) == on_labels}
 
 
 def _table(first: str, *others: str) -> Table:
@@ -242,8 +246,8 @@ def _shares(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
         say(table, "")
 
 
-def _measurement(row: "Measurement") -> list[str]:
-    return [printable(row.name), *map(percent, row.scores.values()), f"{row.latency_ms:.2f} ms", size(row.bytes)]
+def _measurement(row: "Measurement", checks: Iterable[str]) -> list[str]:
+    return [printable(row.name), *(percent(row.scores[c]) for c in checks), f"{row.latency_ms:.2f} ms", size(row.bytes)]
 
 
 def _verdict(verdict: "Verdict") -> Text:

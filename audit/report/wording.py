@@ -43,7 +43,7 @@ def nothing_changed(result: AuditResult) -> str:
     """Word the outcome of an audit that only compared the reference with itself."""
     scores = ", ".join(f"{percent(x)} on {CHECKS[c].images}" for c, x in result.reference.scores.items() if c in CHECKS)
     return (
-        f"The {result.terms.measure} is {scores}. Nothing was changed: {result.candidates[0].name} is the reference, "
+        f"The {result.terms.measure} is {scores}. Nothing was changed: the file is the reference, "
         f"byte for byte, so the verdict says nothing of how good it is."
     )
 

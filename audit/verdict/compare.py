@@ -17,7 +17,7 @@ from .doubts import about_the_gain, about_the_question
 from .enough import fewest_for_a_pass, likely_enough
 
 _NAMED = 3
-"""How many collapses a verdict names."""
+"""How many collapses of one check a verdict names."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ def judge(
         for check, drop in drops.items()
         if drop.lower > limit
     ]
-    failures += [each.reason for each in collapses if each.fails_below > limit][:_NAMED]
+    for check in terms.judged:
+        failures += [each.reason for each in collapses if each.check == check and each.fails_below > limit][:_NAMED]
     questions = []
     if not failures:
         doubts = [*doubts, *classes.doubts(labels)]

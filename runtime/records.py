@@ -106,10 +106,9 @@ class Verdicts:
             terms = first.terms.with_attack(first.terms) if first.terms.unattacked == "identical" else first.terms
             found = BundleTerms(terms=terms, data=first.data, stated=first.sets_terms)
         # An attack whose eps was left open gets the first that an audit took, unless that found nothing to lose.
-        for like in (
-            record.terms for record in self._since_the_terms if record.terms.eps or record.terms.unattacked == "fragile"
-        ):
-            if found and found.terms.eps is None and "adversarial" in found.terms.checks:
+        for like in (record.terms for record in self._since_the_terms):
+            is_open = found and found.terms.eps is None and "adversarial" in found.terms.checks
+            if found and is_open and (like.eps or like.unattacked == "fragile"):
                 terms = found.terms.with_attack(like) if like.eps else found.terms.without_attack("fragile")
                 found = found.model_copy(update={"terms": terms})
         return found
@@ -122,9 +121,8 @@ class Verdicts:
         """Tell whether a record is a FAIL on the bundle's terms. The engine plays no part, so no upgrade hides one."""
         if record.verdict != "fail" or (own := self.terms) is None:
             return False
-        return (record.on_any_terms and not own.stated) or own.is_failed_by(
-            record.terms, record.data, record.fails_below
-        )
+        stands_anyway = record.on_any_terms and not own.stated
+        return stands_anyway or own.is_failed_by(record.terms, record.data, record.fails_below)
 
     def failure(self, variant: str) -> AuditRecord | None:
         return next((record for record in self.records if record.variant == variant and self.stands(record)), None)
@@ -141,9 +139,9 @@ class Verdicts:
     def shortfalls(self, terms: Terms, data: DataSummary | None, samples: int = 0, fewest: int = 0) -> str:
         """Say why a PASS on these terms would not count, if it has `samples` images where it takes `fewest`."""
         gaps = list(self.terms.shortfalls(terms, data)) if self.terms else []
-        return ", and ".join(
-            gaps or [f"it has fewer images than an inconclusive audit, {fewest:,}"] * (samples < fewest)
-        )
+        if samples < fewest and not gaps:
+            return f"it has fewer images than the inconclusive audit on {fewest:,}"
+        return ", and ".join(gaps)
 
     def obstacle(self, record: AuditRecord, engine: EngineIdentity | None) -> str | None:
         """Say why a record does not make its variant the default on `engine`."""

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -29,7 +29,8 @@ from ..graph import (
 from ..perturb.corruptions import CORRUPTIONS
 from ..runtime import Bundle, InputError
 from ..runtime.atomic import exclusive
-from ..runtime.engines import CpuEngine, find_backend, named_backend
+from ..runtime.device import connected
+from ..runtime.engines import Backend, CpuEngine, Machine, find_backend, named_backend
 from ..runtime.progress import Progress, Remark, resumable, silent, unheard
 from ..runtime.records import METHOD, Verdicts, read_records
 from ..runtime.terms import CheckName, Effort, Norm, PixelGrid
@@ -80,6 +81,7 @@ def audit(
     max_drop: float = 2.0,
     allow_missing_classes: bool = False,
     backend: str | None = None,
+    on: str | Machine | None = None,
     url: str | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
@@ -97,6 +99,7 @@ def audit(
     verdict. `eps` is then that of the bundle's terms or of the model's adversarial training, or else one that halves
     the reference's accuracy. If the reference has no robustness to lose, the other checks decide.
     `max_drop` is in points. `preprocessing` describes ONNX files, for which a module or a hub name may stand too.
+    With `on`, such as "ssh jetson", the engines of the device behind that command judge.
     With `url`, a running `edgeproof serve` judges the variant that it serves.
     A bundle keeps the verdicts that are on its terms, unless this is a `dry_run`. `set_terms` makes these its terms.
     The folder `out` gets the report and the evidence, and lets an audit resume.
@@ -111,16 +114,15 @@ def audit(
         raise InputError("--set-terms changes a bundle, so it goes with neither --dry-run nor an ONNX file")
     processes.from_leader(lambda: folder and check_replaceable(folder, force=force))
     processes.from_leader(lambda: folder and bundle and check_outside(folder, bundle.folder, "--out"))
-    # The CPU finds out how to feed a file, whichever backend judges it.
-    judge = processes.each(lambda: named_backend(backend) or find_backend(None if bundle else CpuEngine.name))
-    dataset = processes.leader_first(lambda: load_dataset(data, progress=progress))
+    if url and on:
+        raise InputError("--on and --url each name the device: give only one")
 
-    def prepare() -> Audit:
+    def prepare(machine: Machine, judge: type[Backend], dataset: Dataset) -> Audit:
         if bundle is None:
             lineup = file_lineup([model] if reference is None else [reference, model], given, dataset, judge)
             return Audit(lineup, dataset, asked, cifar10_c, folder, processes, progress, remark)
         verdicts = Verdicts(bundle, read_records(bundle, skip_damaged=True))
-        lineup = bundle_lineup(bundle, variants, backend, url)
+        lineup = bundle_lineup(bundle, variants, backend, url, machine)
         if (names := given.get("classes")) is not None:
             lineup = replace(lineup, classes=renamed_classes(lineup.classes, names))
         if (own := verdicts.terms) and not set_terms:
@@ -131,7 +133,7 @@ def audit(
         remark(printable(_DRY_RUN if dry_run else _SETS_TERMS if set_terms else counts))
         return ready
 
-    def keep(result: AuditResult) -> AuditResult:
+    def keep(prepared: Audit, result: AuditResult) -> AuditResult:
         if bundle and not dry_run:
             warnings = tuple(keep_verdicts(bundle, result, set_terms=set_terms))
             result = result.model_copy(update={"warnings": warnings})
@@ -144,10 +146,23 @@ def audit(
             raise
         return result
 
-    prepared = processes.each(prepare)
-    waiting = partial(remark, printable(f"Another command is writing to {folder}: waiting for it to end."))
-    with exclusive(folder, waiting) if folder else nullcontext(), resumable(remark if folder else unheard):
-        return processes.from_leader(partial(keep, prepared.run()))
+    with ExitStack() as held:
+        machine = processes.each(lambda: held.enter_context(connected(on, remark)))
+        judge = processes.each(lambda: _judge(backend, machine, of_a_bundle=bool(bundle)))
+        dataset = processes.leader_first(lambda: load_dataset(data, progress=progress))
+        prepared = processes.each(partial(prepare, machine, judge, dataset))
+        if folder:
+            waiting = partial(remark, printable(f"Another command is writing to {folder}: waiting for it to end."))
+            held.enter_context(exclusive(folder, waiting))
+            held.enter_context(resumable(remark))
+        result = processes.from_leader(partial(keep, prepared, prepared.run()))
+    return result
+
+
+def _judge(name: str | None, machine: Machine, *, of_a_bundle: bool) -> type[Backend]:
+    """Find the backend for a third-party file: by default the CPU, which a device such as a Jetson may lack."""
+    usual = None if of_a_bundle or (machine.command and machine.backends[CpuEngine.name].obstacle()) else CpuEngine.name
+    return named_backend(name, machine) or find_backend(usual, machine)
 
 
 def _checked_bundle(

@@ -8,6 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import Tensor
 
 from ..graph import exact_arithmetic
@@ -15,11 +16,11 @@ from ..perturb import margin
 from ..runtime.engines import Logits
 from ..runtime.images import to_batch
 from ..runtime.terms import ON_LABELS, CheckName
-from ..runtime.verdict import ALPHA, Drop, decide, paired_drop
+from ..runtime.verdict import ALPHA, Drop, decide, paired_drop, unsaturated
 from .attacks import budget
 from .checks import Results, check_named, measure
 from .checks.check import Job
-from .models.model import ModelUnderTest, Scores, unsaturated
+from .models.model import ModelUnderTest, Scores
 from .options import Options
 from .sampling import Sampler, chunk_size
 from .verdict.compare import find_collapses
@@ -164,7 +165,7 @@ class _Part:
     @cached_property
     def _probabilities(self) -> dict[CheckName, list[Logits]]:
         run = self.job.models[0].engine.run
-        return {c: [unsaturated(run(x.numpy())).softmax(1).numpy() for x in sets] for c, sets in self.images.items()}
+        return {c: [softmax(unsaturated(run(x.numpy())), axis=1) for x in sets] for c, sets in self.images.items()}
 
 
 def _at_most(drop: Drop, mean: float) -> Drop:

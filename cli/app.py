@@ -11,6 +11,7 @@ from .spinning import limit_spinning
 from .terminal import say
 
 _WITH_TORCH = develop.demo, develop.train, develop.ship, develop.export, develop.audit
+_ON_A_DEVICE = deploy.predict, deploy.serve, deploy.verify, deploy.bench, deploy.triton, deploy.doctor, deploy.worker
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -34,5 +35,5 @@ def root(
         limit_spinning()
 
 
-for command in (*_WITH_TORCH, deploy.predict, deploy.serve, deploy.verify, deploy.bench, deploy.triton, deploy.doctor):
+for command in (*_WITH_TORCH, *_ON_A_DEVICE):
     app.command()(command)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from ..runtime import InputError
 from ..runtime.words import printable
 from . import show
-from .options import Backend, BundlePath, Json, Name, Threads, Variant, Variants, arguments
+from .options import Backend, BundlePath, Json, Name, On, Threads, Variant, Variants, arguments
 from .terminal import progress_display, remark, say
 
 
@@ -88,14 +88,15 @@ def bench(
     batch: Annotated[list[int] | None, Option(help="Repeatable. By default 1, 8 and 32.")] = None,
     seconds: Annotated[float, Option(help="For each variant and batch size.")] = 1,
     backend: Backend = None,
+    on: On = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Measure each variant's latency and throughput on this machine."""
+    """Measure each variant's latency and throughput, on this machine or on a device."""
     from ..runtime.bench import bench
 
     with progress_display() as progress:
-        result = bench(**arguments(context), progress=progress)
+        result = bench(**arguments(context), progress=progress, remark=remark)
     (show.as_json if json else show.timings)(result)
 
 
@@ -125,9 +126,12 @@ def doctor(
     graph: Annotated[
         Path | None, Argument(help="An ONNX file to check against TensorRT's rules. Needs the train extra.")
     ] = None,
+    on: On = None,
     json: Json = False,
 ) -> None:
-    """Say which backends work on this machine, and why the others do not."""
+    """Say which backends work on this machine or on a device, and why the others do not."""
+    if graph and on is not None:
+        raise InputError("an ONNX file is checked without a device: leave out either the file or --on")
     if graph:
         from ..export import lint_for_tensorrt
         from ..graph import OnnxFile
@@ -138,6 +142,13 @@ def doctor(
 
     from ..runtime.doctor import doctor
 
-    found = doctor()
+    found = doctor(on=on)
     (show.as_json if json else show.diagnoses)(found)
     raise typer.Exit(0 if any(backend.works for backend in found) else 2)
+
+
+def worker() -> None:
+    """Run this machine's engines for a command elsewhere. --on starts it, and talks over its input and output."""
+    from ..runtime.device import work
+
+    work()

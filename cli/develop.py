@@ -24,8 +24,10 @@ from .options import (
     MaxDrop,
     NewBundle,
     Norm,
+    On,
     Paths,
     PathSeed,
+    Precisions,
     Seed,
     Variants,
     arguments,
@@ -111,7 +113,7 @@ def export(
     out: NewBundle,
     data: Annotated[str | None, Option(metavar="NAME|PATH", help=f"To calibrate INT8 on. {ANY_DATA_HELP}")] = None,
     target: Annotated[list[str] | None, Option(metavar="cpu|openvino|tensorrt", help="Repeatable.")] = None,
-    precision: Annotated[list[str] | None, Option(metavar="fp32|fp16|bf16|int8", help="Repeatable.")] = None,
+    precision: Precisions = None,
     paths: Paths = "fixed",
     path_seed: PathSeed = 0,
     steps: Annotated[int | None, Option(metavar="N", help="For APODE: fewer Euler steps, in all but fp32.")] = None,
@@ -145,6 +147,7 @@ def audit(
     max_drop: MaxDrop = 2.0,
     allow_missing_classes: AllowMissingClasses = False,
     backend: Backend = None,
+    on: On = None,
     url: Annotated[str | None, Option(help="Let this `edgeproof serve` judge the variant that it serves.")] = None,
     seed: Seed = 0,
     out: Annotated[
@@ -178,13 +181,16 @@ def ship(
     model: Exportable,
     data: Data,
     out: NewBundle,
+    on: On = None,
     target: Annotated[
-        str | None, Option(metavar="cpu|openvino|tensorrt", help="By default, each that runs here.")
+        str | None, Option(metavar="cpu|openvino|tensorrt", help="By default, each that runs here, or on the device.")
     ] = None,
     minutes: Annotated[float, Option(metavar="N", help="The time that the search may take, besides the audit.")] = 15,
     max_latency: Annotated[
         float | None, Option(metavar="MS", help="Take the least changed variant that answers one image within this.")
     ] = None,
+    max_size: Annotated[float | None, Option(metavar="MB", help="Only files that are no larger.")] = None,
+    precision: Precisions = None,
     eps: Eps = None,
     norm: Norm = "linf",
     max_drop: MaxDrop = 2.0,
@@ -210,4 +216,6 @@ def ship(
     with progress_display() as progress:
         result = ship(**arguments(context), progress=progress, remark=remark)
     (show.as_json if json else show.shipped)(result)
-    raise typer.Exit(_VERDICT_CODES[result.verdict] or _VERDICT_CODES["inconclusive"] * result.too_slow)
+    raise typer.Exit(
+        _VERDICT_CODES[result.verdict] or _VERDICT_CODES["inconclusive"] * (result.too_slow or result.ruled_out)
+    )

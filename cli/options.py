@@ -22,6 +22,10 @@ BundlePath = Annotated[Path, Argument(help="A folder written by `edgeproof expor
 Backend = Annotated[
     str | None, Option(metavar="NAME", help="tensorrt, cuda, cpu or openvino. By default, one that suits the variant.")
 ]
+On = Annotated[
+    str | None, Option(metavar="COMMAND", help="Run the engines on the device that this reaches, as in 'ssh jetson'.")
+]
+Precisions = Annotated[list[str] | None, Option(metavar="fp32|fp16|bf16|int8", help="Only these. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Force = Annotated[bool, Option("--force", help="Replace --out if it exists.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats the run.")]

@@ -139,7 +139,7 @@ def _findings(result: "AuditResult") -> None:
 
 def shipped(result: "ShipResult") -> None:
     search, checks = result.search, _columns(result.search.reference)
-    simulated = ", simulated on the CPU" * result.simulated
+    simulated = ", simulated on the CPU" if result.simulated else ", on the device" * bool(result.on)
     attacked = " under a short attack" * ("adversarial" in search.reference)
     say(f"The search: {search.images:,} held-out training images{attacked}{simulated}", "")
     table = _table("variant", *checks.values(), "latency", "speed", "size", "outcome")
@@ -149,18 +149,14 @@ def shipped(result: "ShipResult") -> None:
             row.label.replace(", ", ",\n  "),
             *(percent(search.reference[c] - row.drops[c].mean if c in row.drops else None) for c in checks),
             "-" if row.latency_ms is None else f"{row.latency_ms:.2f} ms",
-            f"{row.speedup:.1f}x",
+            "-" if row.latency_ms is None else f"{row.speedup:.1f}x",
             size(row.bytes),
             Text("chosen" if result.variant == row.name else "turned down", "bold")
-            if row == search.winner
+            if row == search.winner and not result.simulated
             else row.outcome,
         )
-    speed = "an estimate from the arithmetic" if result.simulated else "the mean for one image and for a batch"
-    say(
-        table,
-        f"Each {result.terms.measure} is the reference's less the variant's drop. Speed is against fp32: {speed}.",
-    )
-    say("")
+    speed = " Speed is against fp32: the mean for one image and for a batch." * (not result.simulated)
+    say(table, f"Each {result.terms.measure} is the reference's less the variant's drop.{speed}", "")
     if result.audit:
         say("The audit, on the test split:")
         _findings(result.audit)
@@ -168,11 +164,12 @@ def shipped(result: "ShipResult") -> None:
     say(*(f"Note: {printable(note)}." for note in result.notes))
     say(printable(f"Wrote {result.bundle}, and the {'plot' if result.simulated else 'report'} in {result.report}"))
     if result.simulated:
-        say(
-            f"The target does not run here, so {result.variant} is not audited. Copy the bundle to the device, and run:"
-        )
+        say("The target does not run here, so nothing was timed or audited. This does both, and the faster is served:")
         say(*(f"  {printable(command)}" for command in result.commands))
-    _conclusion(result.audit, f"{'Chose' if result.simulated else 'Shipped'} {result.variant}", result.verdict)
+    elif result.on:
+        say(printable(f"Copy {result.bundle} to the device."))
+    title = f"Kept {' and '.join(result.kept or [result.variant])}" if result.simulated else f"Shipped {result.variant}"
+    _conclusion(result.audit, title, result.verdict)
 
 
 def verified(result: "VerifyResult") -> None:

@@ -13,7 +13,7 @@ from ..graph import ModelFile, as_branches, sweep
 from ..runtime.atomic import write_folder
 from ..runtime.bundle import FINGERPRINTS_FILE, MANIFEST_FILE, Bundle, sha256
 from ..runtime.engines import Backend, CpuEngine, Engine
-from ..runtime.errors import EdgeproofError, ExportError, describe
+from ..runtime.errors import REFUSALS, ExportError, describe
 from ..runtime.images import Batch
 from ..runtime.manifest import Manifest, Provenance, Tuning, Variant
 from ..runtime.probes import probe_images
@@ -81,7 +81,7 @@ def own_or_simulated(file: ModelFile, backend: type[Backend]) -> tuple[Engine, s
     """Open a file on a backend, or else on the CPU and with the fault. A later release of the engine may take it."""
     try:
         return file.open(backend), None
-    except EdgeproofError as error:
+    except REFUSALS as error:
         return file.open(CpuEngine), str(error)
 
 
@@ -104,6 +104,7 @@ def write_bundle(
     terms: BundleTerms | None,
     *,
     force: bool,
+    fp32_is_last_resort: bool = False,
 ) -> None:
     files = {f"{graph.file.name}.{graph.file.format}": graph.file.content for graph in graphs}
     files[FINGERPRINTS_FILE] = source.fingerprints.packed()
@@ -125,6 +126,7 @@ def write_bundle(
         paths=source.paths,
         provenance=provenance,
         terms=terms,
+        fp32_is_last_resort=fp32_is_last_resort,
         variants={graph.file.name: graph.variant for graph in graphs},
     )
     files[MANIFEST_FILE] = manifest.model_dump_json(indent=2).encode()

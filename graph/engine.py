@@ -15,35 +15,38 @@ from .interface import Interface
 
 
 class FileEngine(Engine):
-    """ONNX Runtime's CPU provider runs the very file. Another backend needs the number of `classes`."""
+    """The very file, on ONNX Runtime's CPU provider."""
 
-    def __init__(
-        self, file: OnnxFile, interface: Interface, backend: type[Backend] = CpuEngine, classes: int = 0
-    ) -> None:
-        self._interface, self._backend, shape = interface, backend, interface.shape
+    def __init__(self, file: OnnxFile, interface: Interface) -> None:
+        self._interface, shape = interface, interface.shape
         self.min_batch = interface.batch or 1
         self.max_batch = 1 if interface.alone else interface.batch or largest_batch(shape.height, shape.width)
-        runner = "ONNX Runtime" if backend is CpuEngine else f"the {backend.name} backend"
-        with reading(file.path, f"a classifier that {runner} can run"):
-            self._session = open_session(file.content) if backend is CpuEngine else None
-            self._elsewhere = None if self._session else backend(_with_a_bundles_ends(file, interface, classes))
+        with reading(file.path, "a classifier that ONNX Runtime can run"):
+            self._session = open_session(file.content)
             self.classes = self._run_batch(np.resize(probe_images(shape), (self.min_batch, *shape.chw)), None).shape[1]
 
     @property
     def runs_on(self) -> EngineIdentity:
-        return self._backend.identity()
+        return CpuEngine.identity()
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
         values = self._interface.feed(torch.from_numpy(images)).numpy().astype(self._interface.dtype, "C", copy=False)
-        if self._elsewhere:
-            return self._elsewhere.run(values.astype(np.float32, copy=False).reshape(images.shape))
-        assert self._session is not None
         (scores,) = self._session.run([self._interface.output], {self._interface.input: values})
         return scores.reshape(len(images), -1).astype(np.float32)
 
 
+def open_file(file: OnnxFile, interface: Interface, backend: type[Backend], classes: int) -> Engine:
+    """Load a file that has so many `classes` on a backend, here or on a device."""
+    if backend is CpuEngine:
+        return FileEngine(file, interface)
+    with reading(file.path, f"a classifier that the {backend.name} backend can run"):
+        engine, shape = backend(_with_a_bundles_ends(file, interface, classes)), interface.shape
+        engine.run(probe_images(shape))
+    return engine
+
+
 def _with_a_bundles_ends(file: OnnxFile, interface: Interface, classes: int) -> bytes:
-    """Give the file the input and output that a backend knows. It takes its own values, in the shape of images."""
+    """Give the file the input and output that a backend knows, with the operators that feed it in front."""
     graph, batch = (model := file.model.clone()).graph, interface.batch or (1 if interface.alone else "batch")
     (x,), scores = graph.inputs, next(value for value in graph.outputs if value.name == interface.output)
     for name, value in ir.convenience.create_value_mapping(graph).items():
@@ -51,6 +54,11 @@ def _with_a_bundles_ends(file: OnnxFile, interface: Interface, classes: int) -> 
             value.name = f"{name} of the file"
     graph.inputs[0] = images = ir.val("images", ir.DataType.FLOAT, [batch, *interface.shape.chw])
     new = Builder(graph, graph[0])
+    for name, constants, attributes in interface.operators:
+        images = new.add(name, images, *constants, **attributes)
+    if interface.dtype.kind != "f":
+        limits = np.iinfo(interface.dtype)
+        images = new.add("Clip", new.add("Round", images), np.float32(limits.min), np.float32(limits.max))
     x.replace_all_uses_with(new.add("Cast", new.add("Reshape", images, np.array(interface.dims)), to=x.dtype))
     new = Builder(graph)
     logits = new.add("Reshape", new.add("Cast", scores, to=ir.DataType.FLOAT), np.array([-1, classes]))

@@ -12,7 +12,7 @@ from ..runtime.errors import EdgeproofError, ExportError, InputError, describe
 from ..runtime.paths import Paths
 from ..runtime.probes import logit_error, probe_images
 from ..runtime.schema import Activation, InputShape, Precision
-from .engine import FileEngine
+from .engine import FileEngine, open_file
 from .files import OnnxFile
 from .interface import Interface
 from .metadata import recorded_activation, recorded_classes
@@ -89,7 +89,7 @@ class ModelFile:
         if self.format not in backend.formats:
             raise InputError(f"{self.name} is a {self.format} file, which the {backend.name} backend does not read")
         if self.interface and self.onnx:
-            return FileEngine(self.onnx, self.interface, backend, len(self.classes.names))
+            return open_file(self.onnx, self.interface, backend, len(self.classes.names))
         if (simulated := not backend.deploys(self.target, self.precision)) and not backend.simulates:
             raise InputError(f"{self.name} is made for {self.target}, and cannot run on {backend.name}")
         try:

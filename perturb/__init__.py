@@ -6,12 +6,14 @@ from .attacks import IterativeAttack, apgd, climb, fgsm, paper_pgd, pgd
 from .autoattack import EOT_DRAWS, gradient_parts, square
 from .losses import RIVALS, Loss, Scorer, divergence, log_odds_of_error, loss_gradient, margin, rivals
 from .noise import gaussian_noise
-from .rounding import SCHEDULES, judged_descent, patch_search
+from .patches import Patches, rounding_patches, square_patches
+from .rounding import SCHEDULES, judged_descent
 from .search import Found
 from .threat import Threat
 
 __all__ = [
-    "ARC_ROUNDS", "EOT_DRAWS", "RIVALS", "SCHEDULES", "Found", "IterativeAttack", "Loss", "Scorer", "Threat", "apgd",
-    "arc", "climb", "divergence", "fgsm", "gaussian_noise", "gradient_parts", "judged_descent", "log_odds_of_error",
-    "loss_gradient", "margin", "paper_pgd", "patch_search", "pgd", "rivals", "square",
+    "ARC_ROUNDS", "EOT_DRAWS", "RIVALS", "SCHEDULES", "Found", "IterativeAttack", "Loss", "Patches", "Scorer", "Threat",
+    "apgd", "arc", "climb", "divergence", "fgsm", "gaussian_noise", "gradient_parts", "judged_descent",
+    "log_odds_of_error", "loss_gradient", "margin", "paper_pgd", "pgd", "rivals", "rounding_patches", "square",
+    "square_patches",
 ]  # fmt: skip

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .losses import RIVALS, Scorer
+from .patches import FULL_SQUARE
 from .threat import Threat, on_grid
 
 EOT_DRAWS = 20
@@ -70,7 +71,7 @@ def square(model: Scorer, images: Tensor, labels: Tensor, threat: Threat, *, que
         return logits.scatter(1, winners, logits.gather(1, winners).nextafter(torch.tensor(torch.inf)) + 1e-12)
 
     attack: Any = SquareAttack(
-        predict, norm=_NORMS[threat.norm], n_queries=queries, eps=threat.radius, resc_schedule=queries < 5000
+        predict, norm=_NORMS[threat.norm], n_queries=queries, eps=threat.radius, resc_schedule=queries < FULL_SQUARE
     )
     attack.init_hyperparam(canvas)
     with _seeded(seed):

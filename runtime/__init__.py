@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import EdgeproofError, InputError, RequirementError
+from .errors import EdgeproofError, InputError, LinkError, RequirementError
 
 if TYPE_CHECKING:
     from .bundle import Bundle
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from .schema import InputShape
 
 __all__ = [
-    "Bundle", "Classifier", "EdgeproofError", "InputError", "InputShape", "Prediction", "RequirementError", "load",
+    "Bundle", "Classifier", "EdgeproofError", "InputError", "InputShape", "LinkError", "Prediction", "RequirementError",
+    "load",
 ]  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .atomic import recover
-from .engines import BACKENDS, Backend, Engine, Logits, find_backend, named_backend
+from .engines import HERE, Backend, Engine, Logits, Machine, find_backend, named_backend
 from .errors import EdgeproofError, InputError, RequirementError, check_downloaded, describe, reading
 from .external import check_self_contained
 from .manifest import Manifest, Variant
@@ -94,15 +94,16 @@ class Bundle:
             *[f"left out, since the {backend.name} backend does not deploy them: {', '.join(others)}"] * bool(others),
         )
 
-    def backend_for(self, variants: Sequence[str], name: str | None) -> type[Backend]:
-        """Find the named backend, or else the first that runs here and deploys these variants (by default, any)."""
+    def backend_for(self, variants: Sequence[str], name: str | None, machine: Machine = HERE) -> type[Backend]:
+        """Find the named backend, or else the first on the machine that deploys these variants (by default, any)."""
         made = [each for each in map(self.variant, variants or self.manifest.variants) if each.target]
         suited = (
             backend
-            for backend in BACKENDS.values()
+            for backend in machine.backends.values()
             if (all if variants else any)(backend.deploys(each.target, each.precision) for each in made)
         )
-        return named_backend(name) or next((each for each in suited if not each.obstacle()), None) or find_backend(None)
+        able = (each for each in suited if not each.obstacle())
+        return named_backend(name, machine) or next(able, None) or find_backend(None, machine)
 
     def model_name(self, given: str | None) -> str:
         """Name the model for a URL or a repository: by default after its folder, with odd characters replaced."""

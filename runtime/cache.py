@@ -29,8 +29,12 @@ class CacheEntry:
 
     def write(self, content: bytes) -> None:
         with suppress(OSError):  # A read-only or full disk only costs a rebuild next time.
-            self.file.parent.mkdir(0o700, parents=True, exist_ok=True)  # An engine holds code for the GPU.
-            write_file(self.file, self._digest(content) + content)
+            self.store(content)
+
+    def store(self, content: bytes) -> None:
+        """Write it, or raise `OSError`."""
+        self.file.parent.mkdir(0o700, parents=True, exist_ok=True)  # An engine holds code for the GPU.
+        write_file(self.file, self._digest(content) + content)
 
     def _digest(self, content: bytes) -> bytes:
         return hashlib.sha256(self._key + content).digest()

@@ -1,11 +1,12 @@
-"""Which backends work on this machine, and why the others do not."""
+"""Which backends work on a machine, and why the others do not."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from .engines import BACKENDS, Backend, EngineIdentity
-from .errors import describe
+from .device import connected
+from .engines import Backend, EngineIdentity
+from .errors import LinkError, describe
 
 __all__ = ["Diagnosis", "doctor"]
 
@@ -18,9 +19,10 @@ class Diagnosis:
     problem: str | None
 
 
-def doctor() -> list[Diagnosis]:
-    """Run a tiny graph on each backend, the preferred one first, and return a diagnosis of each."""
-    return [_diagnose(backend) for backend in BACKENDS.values()]
+def doctor(*, on: str | None = None) -> list[Diagnosis]:
+    """Run a tiny graph on each backend, here or on the device behind `on`, and diagnose each, the preferred first."""
+    with connected(on) as machine:
+        return [_diagnose(backend) for backend in machine.backends.values()]
 
 
 def _diagnose(backend: type[Backend]) -> Diagnosis:
@@ -29,6 +31,8 @@ def _diagnose(backend: type[Backend]) -> Diagnosis:
         identity = backend.identity()
         right = np.array_equal(backend(_tiny_graph()).run(images), [[0.25, 0.75]])
         problem = None if right else "it gives a wrong answer"
+    except LinkError:
+        raise
     except Exception as error:
         problem = describe(error)
     return Diagnosis(backend.name, problem is None, identity, problem)

@@ -9,8 +9,8 @@ from typing import Any, get_args
 from pydantic_core import ValidationError
 
 __all__ = [
-    "EdgeproofError", "ExportError", "InputError", "RequirementError", "check_choices", "check_downloaded", "describe",
-    "missing_extra", "reading", "writing",
+    "REFUSALS", "EdgeproofError", "ExportError", "InputError", "LinkError", "RequirementError", "check_choices",
+    "check_downloaded", "describe", "missing_extra", "reading", "writing",
 ]  # fmt: skip
 
 
@@ -28,6 +28,14 @@ class RequirementError(EdgeproofError):
 
 class ExportError(EdgeproofError):
     """A graph that does not compute the model that it was made from."""
+
+
+class LinkError(EdgeproofError):
+    """A device that cannot be reached, or whose link has failed."""
+
+
+REFUSALS = (InputError, RequirementError, ExportError)
+"""The errors that may be about one file or engine, so that the work can go on with the others."""
 
 
 def missing_extra(module: str, extra: str) -> RequirementError:

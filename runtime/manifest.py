@@ -86,6 +86,8 @@ class Manifest(Record):
     provenance: Provenance
     terms: BundleTerms | None = None
     """Those of the `ship` that wrote the bundle."""
+    fp32_is_last_resort: bool = False
+    """Set if that `ship` asked for a size or a precision that `fp32` does not have. Its speed then does not count."""
     variants: dict[VariantName, Variant]
     later_entries: dict[VariantName, Any] = Field(default_factory=dict, exclude=True)
     """The entries of `variants` that only a later release understands. They are written back as they were read."""

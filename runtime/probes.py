@@ -1,9 +1,11 @@
 """Synthetic images whose recorded logits show that an engine computes a graph correctly."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .images import Batch, to_batch
+from .images import Batch, Pixels, to_batch
 from .schema import InputShape, Precision
 
 __all__ = ["TOLERANCE", "logit_error", "probe_images"]
@@ -13,16 +15,22 @@ TOLERANCE: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.05, "bf16": 0.1, "
 
 
 def probe_images(shape: InputShape) -> Batch:
-    """Return the probe images, part of the bundle format. Integer arithmetic gives every NumPy the same pixels."""
-    y, x, channel = np.indices(shape.hwc, dtype=np.int64)
-    across, down = 255 * x // shape.width, 255 * y // shape.height
+    """Return the probe images, which are part of the bundle format."""
+    return to_batch(_probe_pixels(*shape.hwc))
+
+
+@lru_cache(maxsize=2)
+def _probe_pixels(height: int, width: int, channels: int) -> Pixels:
+    """Integer arithmetic gives every NumPy the same pixels."""
+    y, x, channel = np.indices((height, width, channels), dtype=np.int64)
+    across, down = 255 * x // width, 255 * y // height
     patterns = [
         (across + down) // 2 + 20 * channel,
         230 - ((across - 128) ** 2 + (down - 96 - 32 * channel) ** 2) // 64,
         64 + 128 * ((across // 64 + down // 64 + channel) % 2),
         96 + (31 * x * x + 17 * y * y + 7 * x * y + 13 * channel) % 64,
     ]
-    return to_batch(np.clip(patterns, 0, 255).astype(np.uint8))
+    return np.clip(patterns, 0, 255).astype(np.uint8)
 
 
 def logit_error(found: ArrayLike, expected: ArrayLike) -> float:

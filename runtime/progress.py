@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from .errors import LinkError
+
 __all__ = ["Progress", "Remark", "resumable", "silent", "unheard"]
 
 
@@ -31,3 +33,5 @@ def resumable(remark: Remark) -> Iterator[None]:
     except KeyboardInterrupt:
         remark("Interrupted. The same command goes on from here.")
         raise
+    except LinkError as error:
+        raise LinkError(f"{error}; the same command goes on from here") from error

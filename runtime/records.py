@@ -31,6 +31,8 @@ METHOD = 3
 """Raised, with a migration that marks the passes which it outdates, when the audit finds what it used to miss."""
 SET_TERMS = "--set-terms makes an audit's terms the bundle's"
 
+_LAST = (True, math.inf)
+
 
 class AuditRecord(Record):
     """One verdict, bound to the exact files and engine that earned it."""
@@ -60,7 +62,9 @@ class AuditRecord(Record):
     """For each check in which a class or a corruption seems to have collapsed, the limit below which that is a FAIL."""
     latency_ms: float
     fp32_latency_ms: float | None = None
-    """None where the audit could not time `fp32` on that engine."""
+    """None where the audit could not time `fp32` on that engine, or `fp32` is the bundle's last resort."""
+    carried_from: EngineIdentity | None = None
+    """Set for a PASS that was earned on that engine, and that `verify` found to hold on this one."""
 
     @property
     def fails_below(self) -> dict[CheckName, float]:
@@ -87,8 +91,8 @@ class AuditRecord(Record):
 class Choice:
     variant: str
     reason: str
-    latency_ms: float | None = None
-    """As audited, if it has a pass."""
+    rank: tuple[bool, float] = _LAST
+    """The lowest is served: whether it is a last resort, and its audited latency."""
 
 
 @dataclass(frozen=True)
@@ -159,10 +163,13 @@ class Verdicts:
             return f"the PASS of {name} is void, since the manifest's classes, input or paths have changed: {again}"
         if self.terms and (gap := self.shortfalls(record.terms, record.data)):
             return f"the PASS of {name} is not on the bundle's terms, since {gap}: {again} with {self.terms.in_words}"
-        if engine and (judge := BACKENDS.get(record.engine.backend)) and (cause := judge.obstacle()):
-            return f"{name} passed on another engine, {judge.name}, which does not run here ({cause})"
         if record.engine != engine:
-            return f"{name} passed on another engine, the {record.engine}: {again} with this one"
+            if engine and (judge := BACKENDS.get(record.engine.backend)) and (cause := judge.obstacle()):
+                return f"{name} passed on another engine, {judge.name}, which does not run here ({cause})"
+            return (
+                f"{name} passed on another engine, the {record.engine}: `edgeproof verify` carries the PASS over if "
+                f"this one computes the same, and otherwise {again}, with --on if this machine is a device"
+            )
         if record.terms.effort == "quick":
             return f"{name} passed only a quick audit: {again} at standard effort"
         if record.latency_ms > (record.fp32_latency_ms or record.latency_ms) and not self.failure(FP32):
@@ -224,9 +231,10 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
     verdicts = Verdicts(bundle, read_records(bundle))
     records = sorted(verdicts.records, key=lambda record: (record.engine == engine, record.verdict == "pass"))
     judged, fallback = [(record, verdicts.obstacle(record, engine)) for record in records], verdicts.failure(FP32)
-    variant, reasons, latency = (REFERENCE, [fallback.as_failure], None) if fallback else (FP32, [], None)
+    variant, reasons, rank = (REFERENCE, [fallback.as_failure], _LAST) if fallback else (FP32, [], _LAST)
     if passes := [record for record, obstacle in judged if obstacle is None]:
-        latency, variant = min((record.latency_ms, record.variant) for record in passes)
+        spared = FP32 if bundle.manifest.fp32_is_last_resort else None
+        rank, variant = min(((record.variant == spared, record.latency_ms), record.variant) for record in passes)
         widest = max((r for r in passes if r.variant == variant), key=lambda r: (len(r.terms.checks), r.terms.eps or 0))
         reasons = [
             f"the fastest to pass an audit here, within {100 * widest.terms.max_drop:g} points; that covers "
@@ -235,7 +243,7 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
     if variant in (FP32, REFERENCE):
         passing = {FP32, *(record.variant for record in passes)}
         reasons += {r.variant: obstacle for r, obstacle in judged if obstacle and r.variant not in passing}.values()
-    return Choice(variant, "; ".join(reasons) or "no faster variant has been audited", latency)
+    return Choice(variant, "; ".join(reasons) or "no faster variant has been audited", rank)
 
 
 def choose_engine(bundle: Bundle, name: str | None) -> tuple[type[Backend], Choice]:
@@ -243,4 +251,4 @@ def choose_engine(bundle: Bundle, name: str | None) -> tuple[type[Backend], Choi
     usual, passed = find_backend(name), {r.engine.backend for r in read_records(bundle) if r.verdict == "pass"}
     others = () if named_backend(name) else (BACKENDS[each] for each in BACKENDS if each in passed - {usual.name})
     pairs = [(each, choose_variant(bundle, each.identity())) for each in (usual, *others) if not each.obstacle()]
-    return min(pairs, key=lambda pair: math.inf if pair[1].latency_ms is None else pair[1].latency_ms)
+    return min(pairs, key=lambda pair: pair[1].rank)

@@ -1,6 +1,7 @@
 """The terms of a verdict, and those of a bundle, on which alone a verdict decides what the bundle serves."""
 
 import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -114,6 +115,11 @@ class Terms(Record):
             f"--checks {','.join(checks)} --max-drop {100 * self.max_drop:g} --effort {self.effort}",
             *["--allow-missing-classes"] * self.allow_missing_classes,
         ])  # fmt: skip
+
+    def as_command(self, bundle: object, data: object, options: str) -> str:
+        """Give the command of an audit on these terms, with further `options`, from a workstation on a device."""
+        given = shlex.join([str(bundle), "--data", str(data)])
+        return f"edgeproof audit {given} {self.as_options} {options} --on 'ssh DEVICE'"
 
     def coverage(self, missing_classes: Sequence[str] = ()) -> str:
         """Say what a verdict on these terms covers, and what it does not."""

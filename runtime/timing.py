@@ -1,15 +1,11 @@
 """The one way to time engines, which `bench`, `export`, `ship` and the audit share."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from .engines import Engine
 from .paths import Paths
-from .probes import probe_images
 from .progress import Progress, silent
 from .schema import InputShape
 
@@ -45,15 +41,11 @@ def time_engines(
 
     The cases take turns, so that a machine that warms up or gets busy slows them all alike.
     """
-    rng, probes, turns = np.random.default_rng(0), probe_images(shape), [list[list[float]]() for _ in cases]
+    turns = [list[list[float]]() for _ in cases]
+    length = {"seconds": (seconds or _BRIEF_SECONDS) / _TURNS, "most": None if seconds else _BRIEF_CALLS}
     for turn in range(_TURNS):
         progress("timing", turn, _TURNS)
         for (engine, paths, size), own in zip(cases, turns, strict=True):
-            images, calls = np.resize(probes, (size, *shape.chw)), list[float]()
-            if not turn:  # The first call at a size may compile the graph.
-                engine.run(images, paths.first if paths else None)
-            end = time.perf_counter() + (seconds or _BRIEF_SECONDS) / _TURNS
-            while not calls or (time.perf_counter() < end and (seconds or len(calls) < _BRIEF_CALLS)):
-                calls.append(engine.latency_ms(images, paths.draw(rng) if paths else None))
+            calls = engine.time_turn(shape, paths, size=size, number=turn, **length)
             own.append(calls[1:] or calls)  # A turn's first call finds the caches cold.
     return list(map(Times, turns))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .schema import Record
 from .words import points
 
-__all__ = ["ALPHA", "Drop", "Verdict", "decide", "overall", "paired_drop", "scores_of"]
+__all__ = ["ALPHA", "Drop", "Verdict", "decide", "leads_of", "overall", "paired_drop", "scores_of", "unsaturated"]
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -43,6 +43,25 @@ def scores_of(logits: NDArray[np.float32], labels: NDArray[Any]) -> NDArray[np.f
         return ((logits.argmax(axis=1) == labels) & finite).astype(np.float64)
     on = logits > 0
     return finite * (1 - (on != labels).sum(axis=1) / (on.sum(axis=1) + labels.sum(axis=1)).clip(1))
+
+
+def leads_of(outputs: NDArray[np.float32], labels: NDArray[Any]) -> NDArray[np.float64]:
+    """Measure how far the true class leads, or the nearest label is from flipping. A lost tie is negative too."""
+    with np.errstate(invalid="ignore"):
+        if labels.ndim == 1:
+            others, own = unsaturated(outputs).copy(), (np.arange(len(labels)), labels)
+            true, others[own] = others[own], -np.inf
+            leads = true - others.max(axis=1)
+        else:
+            leads = np.where(labels, outputs, -outputs).min(axis=1)
+    leads = np.nan_to_num(leads, nan=-np.inf).astype(np.float64)
+    return np.where(scores_of(outputs, labels) == 1, leads, np.minimum(leads, -1e-30))
+
+
+def unsaturated(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Take the logarithm of outputs that are probabilities, which are all but flat near 1."""
+    probabilities = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02)
+    return np.log(outputs.clip(1e-44)) if probabilities else outputs
 
 
 def paired_drop(reference: ArrayLike, candidate: ArrayLike, *, alpha: float = ALPHA) -> Drop:

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...perturb import SCHEDULES, climb, judged_descent, loss_gradient, margin, patch_search
+from ...perturb import SCHEDULES, climb, judged_descent, loss_gradient, margin, rounding_patches
 from .efforts import RoundingPlan, Rounds
 from .worst import WorstExamples
 
 _FLOAT_STEPS = (0.5, 0.4, 0.3, 0.2, 0.1, 0.05)
 _DEPTH = 0.005
+_MOST_AT_ONCE = 8
 _NEAREST = 0.02
 """This share of the standing images takes every round, in case the gains come late."""
 
@@ -110,20 +111,11 @@ class _RoundingAttack:
 
     def search(self, rows: Tensor, queries: int) -> Tensor:
         worst = self._worst
-        return patch_search(
-            self._judge,
-            worst.images[rows],
-            worst.labels[rows],
-            worst.threat,
-            start=worst.examples[rows],
-            slopes=self._slopes[rows],
-            queries=queries,
-            generator=self._generator,
-        )
+        patches = rounding_patches(self._slopes[rows], worst.threat, queries=queries, generator=self._generator)
+        return worst.searched(rows, worst.examples[rows], patches, self._path, most_at_once=_MOST_AT_ONCE)
 
     def _judge(self, examples: Tensor, labels: Tensor) -> Tensor:
-        scores, margins = self._model.compare(examples, labels, [self._path])
-        return torch.from_numpy(np.where(scores > 0, margins, np.minimum(margins, -1e-30)))  # A lost tie is a loss.
+        return torch.from_numpy(self._model.compare(examples, labels, [self._path])[1])
 
     def _slope(self, examples: Tensor, labels: Tensor, sharpness: float) -> Tensor:
         """Each layer's ripple, added up. At full depth in one pass they would multiply, and drown each other."""

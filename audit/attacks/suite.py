@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...graph import twin_batch
-from ...perturb import gaussian_noise, square
-from ..models.model import ModelUnderTest, Scores, unsaturated
+from ...perturb import gaussian_noise, square, square_patches
+from ...runtime.verdict import unsaturated
+from ..models.model import ModelUnderTest, Scores
 from ..options import Options
 from ..sampling import Chunk
 from .efforts import WORKAROUND, AttackName
@@ -125,11 +126,18 @@ class AttackSuite:
         worst, path = self.worst, self.model.draw_path()
 
         def engine(images: Tensor) -> Tensor:
-            return unsaturated(self.model.engine.run(images.numpy(), path))
+            return torch.from_numpy(unsaturated(self.model.engine.run(images.numpy(), path)))
 
-        if len(rows := worst.standing()) and not self.on_labels:
+        if not len(rows := worst.standing()) or self.on_labels:
+            return
+        if worst.threat.norm == "linf":
+            generator = torch.Generator().manual_seed(self._seed)
+            start, patches = square_patches(worst.images[rows], worst.threat, queries=queries, generator=generator)
+            found = worst.searched(rows, start, patches, path)
+        else:
             images, labels = worst.images[rows], worst.labels[rows]
-            worst.offer(name, rows, square(engine, images, labels, worst.threat, queries=queries, seed=self._seed))
+            found = square(engine, images, labels, worst.threat, queries=queries, seed=self._seed)
+        worst.offer(name, rows, found)
 
     @contextmanager
     def _harm_shows(self, sign: Sign) -> Iterator[None]:

@@ -5,7 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...perturb import Threat
+from ...perturb import Patches, Threat
+from ...runtime.images import Batch
+from ...runtime.patches import PatchSearch, try_patches
+from ...runtime.paths import EulerPath
 from ..models.model import ModelUnderTest, Scores
 from .efforts import AttackName
 
@@ -29,6 +32,23 @@ class WorstExamples:
     def standing(self) -> Tensor:
         """List the rows that are worth attacking."""
         return torch.from_numpy(np.flatnonzero(self.unbroken))
+
+    def searched(
+        self, rows: Tensor, start: Tensor, patches: Patches, path: EulerPath | None, *, most_at_once: int = 1
+    ) -> Tensor:
+        """Try patches on the engine itself, and return the proposals that they lead to from `start`."""
+        engine, threat, labels = self.model.engine, self.threat, self.labels[rows]
+        arrays = (each.contiguous().numpy() for each in (self.images[rows], start, labels, *patches))
+        threshold, boxed = self.model.threshold * (labels.ndim == 2), threat.norm == "linf"
+        search = PatchSearch(
+            *arrays, on_grid=threat.uint8 and boxed, most_at_once=most_at_once, path=path, threshold=threshold
+        )
+
+        def admit(proposals: Batch, images: Batch) -> Batch:
+            return threat.admit(torch.from_numpy(proposals), torch.from_numpy(images)).numpy()
+
+        # A patch may leave an L2 ball, and only this machine can put it back.
+        return torch.from_numpy(engine.search(search) if boxed else try_patches(engine.run, search, admit))
 
     def offer(self, attack: AttackName, rows: Tensor, proposals: Tensor) -> tuple[Tensor, Scores]:
         """Keep the proposals that do more harm. A row may come several times. Returns them as admitted, and scored."""

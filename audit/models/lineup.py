@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ...datasets import Classes, Dataset, Fingerprints, model_classes
 from ...graph import GivenModel, ModelFile, Preprocessing, as_path, read_original, read_pair, recorded_shape
 from ...runtime import Bundle, InputError, InputShape, RequirementError
 from ...runtime.bundle import AUDITS_FOLDER
-from ...runtime.engines import BACKENDS, Backend
+from ...runtime.engines import BACKENDS, HERE, Backend, Machine, nearest_here
 from ...runtime.images import Batch
 from ...runtime.manifest import FP32, REFERENCE, Variant
 from ...runtime.terms import Norm, Terms
@@ -40,6 +41,8 @@ class Lineup:
     """If the user gave the reference a mean or a deviation: changes images so that those have no effect."""
     baselines: Sequence[ModelUnderTest] = ()
     """A bundle's `fp32` on each engine where it is not among the models, to time the variants against."""
+    against_fp32: bool = True
+    """Whether a variant has to be faster than `fp32` to be served."""
     in_vain: bool = False
     """Whether every variant that differs from the reference needs another machine."""
     name: str = ""
@@ -52,17 +55,22 @@ class Lineup:
         return self.trained_eps if norm == "linf" else None, "the one that the model was adversarially trained with"
 
 
-def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: str | None, url: str | None = None) -> Lineup:
-    """Line up `variants`, or each that runs here, on its own engine or on `backend`; or the one that `url` serves."""
-    manifest, usual, notes = bundle.manifest, bundle.backend_for(variants, backend), ()
+def bundle_lineup(
+    bundle: Bundle, variants: Sequence[str], backend: str | None, url: str | None = None, machine: Machine = HERE
+) -> Lineup:
+    """Line up `variants`, or all that the machine runs, each on its engine or on `backend`; or what `url` serves."""
+    manifest, judge_of = bundle.manifest, partial(bundle.backend_for, name=backend, machine=machine)
+    usual = judge_of(variants)
     if REFERENCE in variants:
         raise InputError(f"{REFERENCE} is what the variants are compared with: name another --variant")
-    judges = {name: bundle.backend_for([name], backend) if v.target else usual for name, v in manifest.variants.items()}
+    judges = {name: judge_of([name]) if v.target else usual for name, v in manifest.variants.items()}
     deployed = [name for name, judge in judges.items() if name in bundle.deployed_by(judge)]
-    engines = {REFERENCE: bundle.open_engine(REFERENCE, usual)}
-    left_out = {name: _why_left_out(variant, name in deployed) for name, variant in manifest.variants.items()}
+    wanted = [name for name in variants or deployed if name != REFERENCE]
+    own, notes = _reference_backend(usual, [bundle.variant(name).sha256 for name in (REFERENCE, *wanted)])
+    engines = {REFERENCE: bundle.open_engine(REFERENCE, own)}
+    left_out = {name: _why_left_out(each, name in deployed, machine) for name, each in manifest.variants.items()}
     if url is None:
-        for name in (name for name in variants or deployed if name != REFERENCE):
+        for name in wanted:
             try:
                 engines[name] = bundle.open_engine(name, judges[name])
             except RequirementError as error:  # One engine that cannot load its variant need not stop the others.
@@ -94,10 +102,11 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: str | None, 
     if in_vain := bool(left_out and not variants and len(set(first_alike(models).values())) == 1):
         doubt = (
             f"it is the reference, byte for byte, and what differs from that ({first_few(list(left_out))}) does not "
-            f"run here: audit the bundle on its device, or export a variant for this machine"
+            f"run {machine.place}: audit the bundle with --on its device, or export a variant for this machine"
         )
         models[1:] = [model.doubted(doubt) for model in models[1:]]
-    untimed = {judges[name] for name in engines if not url} - {usual for name in engines if name == FP32}
+    timed = [] if url or manifest.fp32_is_last_resort else [name for name in wanted if name in engines]
+    untimed = {judges[name] for name in timed} - {usual for name in timed if name == FP32}
     baselines = (bundle.open_engine(FP32, backend) for backend in untimed)
     return Lineup(
         models,
@@ -110,18 +119,29 @@ def bundle_lineup(bundle: Bundle, variants: Sequence[str], backend: str | None, 
         notes=notes,
         trained_eps=manifest.provenance.adversarial_eps,
         baselines=[ModelUnderTest(FP32, "fp32", engine, None, bundle.paths_of(FP32)) for engine in baselines],
+        against_fp32=not manifest.fp32_is_last_resort,
         in_vain=in_vain,
         name=printable(f"{manifest.provenance.model}, in {bundle.folder.resolve().name}/"),
     )
 
 
-def _why_left_out(variant: Variant, deployed: bool) -> str:
+def _reference_backend(judge: type[Backend], files: Sequence[str]) -> tuple[type[Backend], tuple[str, ...]]:
+    """Choose where the first of these files runs, and give a note if that is not where the others do.
+
+    No device will serve the reference, so it is spared that work, unless that very file is to be judged there.
+    """
+    if len(files) == 1 or files[0] in files[1:] or (own := nearest_here(judge)) is judge:
+        return judge, ()
+    return own, ("the reference ran here and not on the device, so its latency is this machine's",)
+
+
+def _why_left_out(variant: Variant, deployed: bool, machine: Machine) -> str:
     if deployed or not variant.target:
         return "this audit was of another variant"
-    if (backend := BACKENDS[variant.target]).obstacle():
+    if (backend := machine.backends[variant.target]).obstacle():
         return f"it needs the {variant.target} backend"
     able = backend.deploys(variant.target, variant.precision)
-    return "this audit was on another backend" if able else f"this machine has no {variant.precision}"
+    return "this audit was on another backend" if able else f"there is no {variant.precision} {machine.place}"
 
 
 def file_lineup(
@@ -162,12 +182,13 @@ def file_lineup(
     if "classes" not in given and not own and not dataset.numbered and classes.names == dataset.classes:
         notes.append("the model's classes were taken to be the folders in alphabetical order; --classes sets another")
     otherwise = len({repr([each.normalises, *map(each.given.get, ("mean", "std", "bgr"))]) for each in read}) > 1
-    models = (ModelUnderTest.of(file, file.open(backend)) for file in files)
+    first, placed = _reference_backend(backend, [file.identity for file in files])
+    models = (ModelUnderTest.of(file, file.open(each)) for file, each in zip(files, (first, backend), strict=False))
     return Lineup(
         *([replace(model, made_from_reference=True, fed_otherwise=otherwise) for model in models], shape, classes),
         multi_label=any(file.activation == "sigmoid" for file in files),
         third_party=True,
         undo_options=interfaces[0].undone if given.keys() & read[0].given.keys() & {"mean", "std"} else None,
         input_step=max((max(each.step) for each in interfaces if each.dtype.kind != "f"), default=None),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=(*dict.fromkeys(notes), *placed),
     )

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...graph import ModelFile, Saturation, Twin, UnsupportedError
-from ...perturb import Scorer, margin
+from ...perturb import Scorer
 from ...runtime.engines import Engine, Logits
 from ...runtime.paths import EulerPath, Paths
 from ...runtime.schema import Precision
-from ...runtime.verdict import scores_of
+from ...runtime.verdict import leads_of, scores_of
 
 Scores = NDArray[np.float64]
 """For each image, the share of the paths tried on which the model was right. 0 or 1 if it is not random."""
@@ -110,11 +110,8 @@ class ModelUnderTest:
 
     def compare(self, images: Tensor, labels: Tensor, paths: Sequence[EulerPath | None]) -> tuple[Scores, Scores]:
         """Give the engine's score and mean margin on paths that the batch shares. For choosing, not for reporting."""
-        runs = [self._outputs(images, labels, path) for path in paths]
-        read = unsaturated if labels.ndim == 1 else torch.from_numpy
-        margins = [margin(read(logits), labels).nan_to_num(-torch.inf).numpy() for logits in runs]
-        scores = np.mean([scores_of(logits, labels.numpy()) == 1 for logits in runs], axis=0)
-        return scores, np.array(margins, np.float64).mean(axis=0)
+        leads = np.array([leads_of(self._outputs(images, labels, path), labels.numpy()) for path in paths])
+        return (leads >= 0).mean(axis=0), leads.mean(axis=0)
 
     def score(self, images: Tensor, labels: Tensor, *, rounds: int = SCORING_PATHS) -> Scores:
         """Have the engine judge the images. Each gets fresh paths of its own, which keeps them independent."""
@@ -122,8 +119,8 @@ class ModelUnderTest:
             return scores_of(self._outputs(images, labels), labels.numpy())
         scores = []
         for _ in range(rounds):
-            rows = [self.engine.run(image[None], self.paths.draw(self.rng)) for image in images.numpy()]
-            scores.append(scores_of(np.concatenate(rows), labels.numpy()))
+            paths = np.array([self.paths.draw(self.rng) for _ in images])
+            scores.append(scores_of(self.engine.run_each(images.numpy(), paths), labels.numpy()))
         return np.mean(scores, axis=0)
 
     def _outputs(self, images: Tensor, labels: Tensor, path: EulerPath | None = None) -> Logits:
@@ -137,9 +134,3 @@ def first_alike(models: Sequence[ModelUnderTest]) -> dict[ModelUnderTest, ModelU
     first: dict[object, ModelUnderTest] = {}
     keys = {m: (m.identity, type(m.engine), m.engine.runs_on) for m in models if m.identity and not m.paths}
     return {model: first.setdefault(keys.get(model, model), model) for model in models}
-
-
-def unsaturated(outputs: Logits) -> Tensor:
-    """Take the logarithm of outputs that are probabilities, which are all but flat near 1."""
-    probabilities = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02)
-    return torch.from_numpy(np.log(outputs.clip(1e-44)) if probabilities else outputs)

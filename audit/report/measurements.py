@@ -29,7 +29,8 @@ def measurements(
     timed = [*dict.fromkeys(same.values()), *lineup.baselines]
     times = time_engines([(model.engine, model.paths, 1) for model in timed], lineup.shape)
     latencies = {model: each.median_ms for model, each in zip(timed, times, strict=True)}
-    fp32 = {m.engine.runs_on: latencies[same.get(m, m)] for m in (*same, *lineup.baselines) if m.name == FP32}
+    rivals = (model for model in (*same, *lineup.baselines) if model.name == FP32 and lineup.against_fp32)
+    fp32 = {model.engine.runs_on: latencies[same.get(model, model)] for model in rivals}
 
     def measured(model: ModelUnderTest) -> dict[str, Any]:
         results = found.results[model]

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from ...datasets import Dataset, Split
 from ...runtime import Bundle
 from ...runtime.records import SET_TERMS, AuditRecord, Verdicts, interface_digest, keep_record
 from ...runtime.terms import BundleTerms, DataSummary, Terms
+from ...runtime.verdict import unsaturated
 from ...runtime.words import printable
-from ..models.model import ModelUnderTest, unsaturated
+from ..models.model import ModelUnderTest
 from ..result import AuditResult
 from ..sampling import Chunk
 
@@ -20,7 +22,7 @@ def summarise_data(dataset: Dataset, split: Split, reference: ModelUnderTest, sa
     grey = sample.pixels.mean(axis=3, dtype=np.float32) / 255
     traits = {
         "the reference's accuracy": outputs.argmax(axis=1) == sample.labels.numpy(),
-        "the reference's confidence": unsaturated(outputs).softmax(dim=1).amax(dim=1).nan_to_num().numpy(),
+        "the reference's confidence": torch.from_numpy(unsaturated(outputs)).softmax(1).amax(1).nan_to_num().numpy(),
         "brightness": grey.mean(axis=(1, 2)),
         "contrast": grey.std(axis=(1, 2)),
         "fine detail": np.abs(grey - np.roll(grey, 1, axis=2)).mean(axis=(1, 2)),

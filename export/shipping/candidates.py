@@ -34,8 +34,8 @@ class Candidate:
     plan: VariantPlan
     tuning: Tuning
     graph: ir.Model
-    exact: ir.Model | None = None
-    """The FP32 graph that it was made from, unless it is that."""
+    exact: "Candidate | None" = None
+    """The FP32 candidate that it was made from, unless it is that."""
 
     @property
     def size(self) -> tuple[float, float]:
@@ -58,7 +58,7 @@ class FloatModel:
         # A range that FP16 cannot hold is a fault and not a little noise, so it always sees the harder images.
         tuning = self.exact.tuning.model_copy(update={"stressed": form[0] == "fp16"} | changes)
         graph = (self._stressed if tuning.stressed else self._clean).make(plan := self.plan(form), tuning)
-        return Candidate(plan, tuning, graph, self.exact.graph)
+        return Candidate(plan, tuning, graph, self.exact)
 
     def repairs(self, rejected: Candidate, measure: Callable[[Candidate], Disturbance]) -> Iterator[Candidate]:
         """Offer a rejected INT8 variant a better calibration, and then ever more of its layers in float."""

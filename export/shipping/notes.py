@@ -1,7 +1,6 @@
 """What `ship` tells the user about how it came to its variant, and what is left to do."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,20 +11,9 @@ from .result import SearchResult
 TURNED_DOWN_FOLDER = "turned-down"
 
 
-def device_commands(
-    bundle: Path, data: str | os.PathLike[str], variant: str, backend: str, options: Options, *, random: bool
-) -> tuple[str, ...]:
-    where, engine = shlex.quote(str(bundle)), f"--backend {backend} --variant {variant}"
-    asked = f"{options.terms.as_options} --samples {options.samples}"
-    check = f"edgeproof audit {where} --data {shlex.quote(str(data))} {asked}"
-    timing = f"edgeproof bench {where} --backend {backend}  # on the device: is {variant} faster than {FP32}?"
-    if random:  # A server never takes a path, so the audit itself has to run there.
-        return (f"{check} {engine}  # on the device",)
-    return (
-        *[timing] * (variant != FP32),
-        f"EDGEPROOF_API_KEY=KEY edgeproof serve {where} {engine} --host 0.0.0.0  # on the device",
-        f"EDGEPROOF_API_KEY=KEY {check} --url http://DEVICE:8000  # here",
-    )
+def audit_command(bundle: Path, data: str | os.PathLike[str], backend: str, options: Options) -> str:
+    """Give the command that times and audits a bundle's variants on its device."""
+    return options.terms.as_command(bundle, data, f"--samples {options.samples} --backend {backend}")
 
 
 def outcome_notes(
@@ -33,7 +21,7 @@ def outcome_notes(
 ) -> Iterator[str]:
     winner = search.winner.name
     if slower := [a.label for a in search.attempts if a.outcome == "slower" and a.precision != "fp32"]:
-        yield f"slower than {FP32} here for one image, or no faster: {', '.join(slower)}"
+        yield f"slower than {FP32} for one image, or no faster: {', '.join(slower)}"
     if winner == FP32 and (rejected := [a for a in search.attempts if a.outcome == "rejected" and a.name != FP32]):
         least = min(attempt.worst_drop for attempt in rejected)
         yield (

@@ -29,10 +29,10 @@ class Attempt(Record):
     tuning: Tuning
     bytes: int
     latency_ms: float | None
-    """For one image. None if the target is not this machine."""
+    """For one image. None if no machine at hand has the target."""
     speedup: float
-    """Over `fp32`: the geometric mean for one image and for a full batch, or else an estimate from the arithmetic."""
-    outcome: Literal["kept", "rejected", "slower", "not needed"]
+    """Over `fp32`: the geometric mean for one image and for a batch. With no latency, it only orders the search."""
+    outcome: Literal["kept", "rejected", "slower", "too large", "not needed"]
     images: int = 0
     """How many it was screened on: fewer than all, if it had plainly failed by then."""
     accuracies: dict[CheckName, float] = Field(default_factory=dict)
@@ -54,7 +54,8 @@ class Attempt(Record):
         worst = max(self.drops, key=lambda check: self.drops[check].mean, default="")
         cause = f"with a drop of {100 * self.worst_drop:.1f} points on the {worst} check"
         cause = f"as {self.collapse}" if self.collapse else cause
-        return f"{self.label}: {self.speedup:.1f} times as fast as fp32, {self.outcome}, {cause}."
+        speed = f"{self.speedup:.1f} times as fast as fp32, " * bool(self.latency_ms)
+        return f"{self.label}: {speed}{self.outcome}, {cause}."
 
 
 class SearchResult(Record):
@@ -72,6 +73,10 @@ class ShipResult(Record):
     variant: str
     simulated: bool
     """Whether the CPU stood in for the target, so that nothing was audited."""
+    on: str | None = None
+    """The command that reached the device, if the engines ran on one."""
+    kept: tuple[str, ...] = ()
+    """The bundle's variants besides `reference` and `fp32`."""
     bundle: Path
     report: Path
     terms: Terms
@@ -84,3 +89,5 @@ class ShipResult(Record):
     notes: tuple[str, ...]
     too_slow: bool = False
     """Whether `variant` takes longer than the `max_latency` that was asked for."""
+    ruled_out: bool = False
+    """Whether `variant` is larger than the `max_size`, or has none of the `precisions`, that were asked for."""

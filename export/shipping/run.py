@@ -1,9 +1,8 @@
 """From a checkpoint or an ONNX file to a bundle with one audited, faster variant."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -25,11 +24,13 @@ from ...graph import GivenModel, Preprocessing, stated, sweep
 from ...runtime import Bundle
 from ...runtime.atomic import check_writable, exclusive, write_file
 from ...runtime.bundle import MANIFEST_FILE, sha256
-from ...runtime.engines import BACKENDS, find_backend, named_backend
-from ...runtime.errors import EdgeproofError, InputError
+from ...runtime.device import connected
+from ...runtime.engines import Machine, find_backend, named_backend
+from ...runtime.errors import REFUSALS, InputError, check_choices
 from ...runtime.manifest import FP32, REFERENCE
 from ...runtime.progress import Progress, Remark, resumable, silent, unheard
 from ...runtime.records import METHOD, choose_variant
+from ...runtime.schema import Precision
 from ...runtime.terms import BundleTerms, CheckName, Effort, Norm
 from ..destination import check_destination, claimed, refuse_as_busy
 from ..sources import PathChoice, Source, open_source
@@ -38,7 +39,8 @@ from ..variants import ALWAYS
 from ..writer import check_for_target, check_graph, check_originals, write_bundle
 from .data import divide
 from .journal import SearchJournal, left_by_a_search
-from .notes import TURNED_DOWN_FOLDER, device_commands, outcome_notes
+from .limits import Limits
+from .notes import TURNED_DOWN_FOLDER, audit_command, outcome_notes
 from .plot import search_plot
 from .result import ShipResult
 from .search import Search
@@ -59,9 +61,12 @@ def ship(
     *,
     data: str | os.PathLike[str],
     out: str | os.PathLike[str],
+    on: str | None = None,
     target: str | None = None,
     minutes: float = MINUTES,
     max_latency: float | None = None,
+    max_size: float | None = None,
+    precisions: Sequence[Precision] = (),
     eps: float | None = None,
     norm: Norm = "linf",
     max_drop: float = 2.0,
@@ -80,7 +85,9 @@ def ship(
     """Search the training split for the fastest variant that keeps its robustness, and audit it on the test split.
 
     If it does not pass, a less shrunk variant that passed before it is shipped, or else `fp32`.
-    Without a `target`, it tries each engine that runs here.
+    With `on`, such as "ssh jetson", the device behind that command builds, times and judges each variant.
+    Without a `target`, it tries each engine that runs there, or here.
+    `max_size`, in megabytes, and `precisions` rule other variants out.
     The search takes about `minutes` at most, and the same call resumes one that was interrupted.
     With `max_latency`, in milliseconds, it takes the least changed variant that is so fast for one image.
     The other options are those of `export` and `audit`. The folder `report` gets the report, the evidence and the plot.
@@ -88,24 +95,22 @@ def ship(
     asked = check_options(eps, norm, "float", effort, (), checks, max_drop, samples, 0, allow_missing_classes)
     if eps == 0:
         raise InputError("a search needs an eps above 0")
-    if not 0 < minutes <= _MOST_MINUTES or not 0 < (1 if max_latency is None else max_latency) < math.inf:
-        raise InputError(f"--minutes is above 0 and at most {_MOST_MINUTES:,}, and --max-latency is above 0")
+    if not 0 < minutes <= _MOST_MINUTES:
+        raise InputError(f"--minutes is above 0 and at most {_MOST_MINUTES:,}")
+    check_choices("precision", precisions, Precision)
+    limits = Limits(max_latency, max_size, tuple(dict.fromkeys(precisions)))
     out, described = Path(out), stated(preprocessing)
     folder = unused_folder(out, f"ship {out.resolve()}", [RESULT_FILE]) if report is None else Path(report)
     check_outside(folder, out, "--report")
     check_writable(folder / RESULT_FILE)
-    targets, simulated = _targets(target, random=paths == "random")
-    if simulated and max_latency:
-        raise InputError(f"--max-latency needs the target to run here, and {targets[0].title} does not")
-    job = _Ship(data, out, folder, asked, targets, simulated, minutes, max_latency, force, progress, remark)
-    with claimed(out, model), exclusive(folder, partial(refuse_as_busy, folder)):
+    with connected(on, remark) as machine, claimed(out, model), exclusive(folder, partial(refuse_as_busy, folder)):
+        targets, simulated = _targets(target, machine, limits, random=paths == "random")
+        job = _Ship(data, out, folder, asked, machine, targets, simulated, minutes, limits, force, progress, remark)
         job.check_overwriting(partial(left_by_a_search, folder))
         job.search(partial(open_source, model, described, targets=targets, paths=paths, path_seed=path_seed))
         sweep(job.found.attempts[0].bytes)  # No graph outlives the search, so the audits have its memory.
         if simulated:
-            winner, random = job.found.winner.name, paths == "random"
-            commands = device_commands(out, data, winner, targets[0].name, job.options, random=random)
-            return job.finish(None, None, commands)
+            return job.finish(None, None, [audit_command(out, data, targets[0].name, job.options)])
         return job.finish(*job.audit_finalists(), ())
 
 
@@ -117,11 +122,12 @@ class _Ship:
     out: Path
     report: Path
     asked: Options
+    machine: Machine
     targets: Sequence[Target]
     simulated: bool
     """Whether the CPU has to stand in for the target."""
     minutes: float
-    max_latency: float | None
+    limits: Limits
     force: bool
     progress: Progress
     remark: Remark
@@ -144,7 +150,7 @@ class _Ship:
         asked, graphs = self.asked.with_terms(**facts), check_originals(source, images.clean)
         backends = [target.backend for target in ([CPU] if self.simulated else targets)]
         files = [each.file.identity for each in graphs], source.adversarial_eps, sha256(source.fingerprints.packed())
-        settings = asked, [t.name for t in targets], [b.identity() for b in backends], self.minutes, self.max_latency
+        settings = asked, [t.name for t in targets], [b.identity() for b in backends], self.minutes, self.limits
         identity = repr([version("edgeproof"), METHOD, files, digests, settings])
         self.journal = journal = SearchJournal(self.report, self.out, identity)
         self.check_overwriting(self.journal.wrote)
@@ -152,22 +158,25 @@ class _Ship:
             self.remark("Resuming the search that was interrupted.")
 
         with resumable(self.remark):
-            bench = Workbench(source, images, asked, backends, self.simulated, journal, self.minutes, self.progress)
-            search, screen = Search(bench, self.max_latency, self.remark), bench.screen
+            setting = backends, self.simulated, self.limits, journal, self.minutes, self.progress
+            bench = Workbench(source, images, asked, *setting)
+            search, screen = Search(bench, self.remark), bench.screen
             needless = screen.obstacle or search.is_fast_enough(search.best)
             self.found = search.run([] if needless else Stages(search, targets).in_order)
-            finalists = search.finalists[-1:] if self.simulated else search.finalists
+            finalists = search.for_the_device if self.simulated else search.finalists
             graphs += [check_graph(source, each.plan, each.graph, images.clean, each.tuning) for each, _ in finalists]
             self.options = asked.with_terms(eps=screen.eps_for_audit)
             terms = BundleTerms(terms=self.options.terms, data=images.test_summary(screen.reference))
             force = self.force or journal.wrote(self.out / MANIFEST_FILE)
-            write_bundle(self.out, source, graphs, dataset.use(len(images.clean)), terms, force=force)
+            used, spared = dataset.use(len(images.clean)), not bench.fp32_is_allowed
+            write_bundle(self.out, source, graphs, used, terms, force=force, fp32_is_last_resort=spared)
             self.journal.note_written(self.out / MANIFEST_FILE)
         for name in _WRITTEN:
             (self.report / name).unlink(missing_ok=True)
         write_file(self.report / PLOT_FILE, search_plot(self.found, asked.terms.max_drop))
         self.journal.note_written(self.report / PLOT_FILE)
-        self.remark(f"The search chose {self.found.winner.label}.")
+        chosen = [attempt for _, attempt in finalists] if self.simulated and finalists else [self.found.winner]
+        self.remark(f"The search chose {' and '.join(attempt.label for attempt in chosen)}.")
         self.notes += [*(dataset.notes if self.simulated else ()), *source.notes]
         self.notes += [*screen.notes(audit_follows=not self.simulated), *search.notes]
         self.finalists, self.backend = [attempt for _, attempt in finalists], bench.backend.name
@@ -201,15 +210,20 @@ class _Ship:
             variant = choose_variant(Bundle.open(self.out), final.engine).variant if audited == FP32 else audited
             decisive = final if variant == audited else turned_down or final
             verdict = "fail" if variant == REFERENCE else decisive.verdict
-            if (usual := named_backend(None)) and usual.name != (judge := final.engine.backend):
+            if (usual := named_backend(None, self.machine)) and usual.name != (judge := final.engine.backend):
                 self.notes.append(f"$EDGEPROOF_BACKEND is {usual.name}: serve the bundle with --backend {judge}")
-        latency = next((each for each in self.finalists if each.name == variant), self.found.attempts[0]).latency_ms
-        if too_slow := bool((limit := self.max_latency) and latency and latency > limit):
-            self.notes.append(f"no variant that passes answers within {limit:g} ms: {variant} takes {latency:.3g} ms")
+        shipped = next((each for each in self.finalists if each.name == variant), self.found.attempts[0])
+        if too_slow := bool((limit := self.limits.max_latency) and (latency := shipped.latency_ms) and latency > limit):
+            self.notes.append(
+                f"no variant that passes answers within {limit:g} ms: {variant} takes {shipped.latency_ms:.3g} ms"
+            )
+        self.notes += (missed := list(self.limits.missed_by(shipped)))
         result = ShipResult(
             verdict=verdict or "inconclusive",
             variant=variant,
             simulated=self.simulated,
+            on=self.machine.command,
+            kept=tuple(each.name for each in self.finalists),
             bundle=self.out,
             report=self.report,
             terms=(final or self.options).terms,
@@ -219,6 +233,7 @@ class _Ship:
             commands=tuple(commands),
             notes=(*self.notes, *outcome_notes(self.found, variant, final, turned_down)),
             too_slow=too_slow,
+            ruled_out=bool(missed),
         )
         write_file(self.report / RESULT_FILE, result.model_dump_json(indent=2).encode())
         self.journal.discard()
@@ -229,7 +244,7 @@ class _Ship:
         given = terms.model_dump(include={"eps", "norm", "effort", "allow_missing_classes"})
         given |= {"checks": checks, "max_drop": 100 * terms.max_drop, "samples": self.asked.samples}
         run = partial(audit, self.out, data=self.data, progress=self.progress, remark=self.remark, **given)
-        return run(variants=[name], backend=backend, out=self.journal.folder / name)
+        return run(variants=[name], backend=backend, on=self.machine, out=self.journal.folder / name)
 
     def _publish(self, result: AuditResult, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -247,20 +262,29 @@ def _able_to_run(source: Source, targets: Sequence[Target]) -> tuple[list[Target
             if len(targets) > 1:
                 source.file(ALWAYS[1], graph).open(target.backend)
             able.append(target)
-        except EdgeproofError as error:
+        except REFUSALS as error:
             faults.append(error)
     if not able:
         raise faults[0]
     return able, list(map(str, faults))
 
 
-def _targets(name: str | None, *, random: bool) -> tuple[list[Target], bool]:
-    """List the targets to search on, and tell whether the CPU has to stand in."""
-    find_backend(CPU.name)  # It is needed either way, to check the graphs.
-    if name:
-        return (targets := find_targets([name])), bool(targets[0].backend.obstacle())
-    if named := named_backend(None):
-        return [TARGETS.get(named.name, CPU)], False
-    here = [TARGETS[each] for each, backend in BACKENDS.items() if backend.is_target and not backend.obstacle()]
+def _targets(name: str | None, machine: Machine, limits: Limits, *, random: bool) -> tuple[list[Target], bool]:
+    """List the targets to search on, each with the machine's backend, and tell whether the CPU has to stand in."""
+    find_backend(CPU.name)  # It is needed here either way, to check the graphs.
+    named = None if name else named_backend(None, machine)
+    wanted = find_targets([name]) if name else [TARGETS.get(named.name, CPU)] if named else TARGETS.values()
+    placed = {target.name: replace(target, backend=machine.backends[target.name]) for target in wanted}
+    able = [placed[each] for each in machine.backends if each in placed and not placed[each].backend.obstacle()]
+    if simulated := not able:
+        if machine.command:
+            find_backend(name, machine)  # It raises, with the cause.
+        able = list(placed.values())
+        if limits.max_latency:
+            raise InputError(f"--max-latency needs a device that runs {able[0].title}: name one with --on")
     # All the graphs of a search take a random path in one way.
-    return [each for each in here if not random or each.gathers_weights == here[0].gathers_weights], False
+    targets = [each for each in able if not random or each.gathers_weights == able[0].gathers_weights]
+    if not (limits.forms(targets, assumed=simulated) or limits.float_forms):
+        engines = " or ".join(target.title for target in targets)
+        raise InputError(f"{engines} has no {' or '.join(limits.precisions)} {machine.place}: give another --precision")
+    return targets, simulated

@@ -7,12 +7,12 @@ from typing import get_args
 
 from ...compress import FEWER_STEPS, ROUNDING, SHRINKING, TrainingPlan
 from ...graph import UnsupportedError
-from ...runtime.errors import EdgeproofError
+from ...runtime.errors import REFUSALS
 from ...runtime.manifest import Tuning
 from ...runtime.schema import Precision
 from ..targets import Target
 from ..variants import VariantPlan
-from .candidates import FLOAT, Candidate, FloatModel, Form, smaller_copies
+from .candidates import Candidate, FloatModel, Form, smaller_copies
 from .result import Attempt
 from .search import Proposer, Search
 
@@ -45,9 +45,7 @@ class Stages:
         self._limit, source = bench.screen.options.terms.max_drop, bench.source
         self._stressed = cache(partial(bench.data.stressed, bench.screen.reference, bench.screen.options.threat))
         self._original = self._float_model(bench.original)
-        forms: list[Form] = [
-            (p, t) for t in targets for p in (t.precisions if bench.simulated else t.usual_precisions())
-        ]
+        forms = bench.limits.forms(targets, assumed=bench.simulated)
         self._variants = {self._original: self._make(self._original, forms)}
         self._forms: list[Form] = [(each.plan.precision, each.plan.target) for each in self._variants[self._original]]
         plans = (VariantPlan(steps=steps) for steps in _STEPS if steps < (source.steps or 0))
@@ -55,12 +53,12 @@ class Stages:
 
     @property
     def in_order(self) -> list[Proposer]:
-        return [self.within_the_latency, self.fewer_steps, self.lower_precisions, self.trained_copies]
+        return [self.within_the_latency, self.fewer_steps, self.lower_precisions, self.trained_copies, self.rivals]
 
     def within_the_latency(self) -> Iterator[Candidate]:
         """Propose the variants that meet `max_latency`, the least changed first."""
         search, by_width = self._search, get_args(Precision)
-        for model in (self._original, *reversed(self._with_fewer_steps)) if search.max_latency else ():
+        for model in (self._original, *reversed(self._with_fewer_steps)) if search.limits.max_latency else ():
             enough = (each for each in self._variants_of(model) if search.is_fast_enough(search.attempt(each)))
             yield from self._until_kept(model, sorted(enough, key=lambda each: by_width.index(each.plan.precision)))
 
@@ -102,6 +100,14 @@ class Stages:
         if untried:
             search.notes.append("the time ran out before every faster candidate was trained: --minutes gives it more")
 
+    def rivals(self) -> Iterator[Candidate]:
+        """With no device to time them on, propose the winner in the target's other precisions too, for it to choose."""
+        if self._bench.simulated and self._search.finalists:
+            winner, _ = self._search.finalists[-1]
+            others = [form for form in self._forms if form[0] != winner.plan.precision]
+            made = self._make(self._float_model(winner.exact or winner), others)
+            yield from (each for each in made if self._search.is_allowed(self._search.attempt(each)))
+
     def _until_kept(self, model: FloatModel, variants: Sequence[Candidate]) -> Iterator[Candidate]:
         """Propose these variants of one float model in turn, with repairs of its first INT8 one, until one is kept."""
         attempt, waiting, repairs, to_repair = self._search.attempt, list(variants), None, None
@@ -114,7 +120,7 @@ class Stages:
                 yield from [model.exact] * near
                 if not near or attempt(model.exact).outcome != "kept":
                     if not model.exact.tuning.fine_tuned:
-                        self._students.append(_Student(model.exact, attempt(variants[0]), FEWER_STEPS))
+                        self._students.append(_Student(model.exact, attempt(variant), FEWER_STEPS))
                     return
             if variant.plan.precision == "int8" and repairs is None:
                 self._students.append(_Student(variant, attempt(variant), ROUNDING))
@@ -137,7 +143,8 @@ class Stages:
 
     def _shrunk(self) -> Iterator[_Student]:
         bench, source, reason = self._bench, self._bench.source, None
-        if source.steps:  # Its steps share their weights, and its norms mix their channels.
+        # An ODE's steps share their weights, and its norms mix their channels.
+        if source.steps or not self._hopeful_forms():
             return
         if (images := bench.data.to_train_on) < (
             needed := max(_FEWEST_IMAGES, _FEWEST_FOR_A_CLASS * len(source.classes))
@@ -162,11 +169,12 @@ class Stages:
         names = {VariantPlan(*form).name for form in self._forms}
         own = [attempt for attempt in self._search.attempts.values() if attempt.name in names]
         rejected, kept = ({a.precision for a in own if a.outcome == outcome} for outcome in ("rejected", "kept"))
-        return [*(form for form in self._forms if form[0] not in rejected - kept), FLOAT]
+        hopeful = [form for form in self._forms if form[0] not in rejected - kept]
+        return [*hopeful, *self._bench.limits.float_forms] or self._forms
 
     def _variants_of(self, model: FloatModel) -> list[Candidate]:
         if model not in self._variants:
-            self._variants[model] = self._make(model, [*self._forms, FLOAT])
+            self._variants[model] = self._make(model, [*self._forms, *self._bench.limits.float_forms])
         return self._variants[model]
 
     def _make(self, model: FloatModel, forms: Sequence[Form]) -> list[Candidate]:
@@ -177,7 +185,7 @@ class Stages:
             try:
                 if self._search.attempt(variant := model.variant(form)).outcome != "slower":
                     variants.append(variant)
-            except EdgeproofError as error:
+            except REFUSALS as error:
                 self._search.notes.append(f"{plan.name} was left out: {error}")
         return self._fastest_first(variants)
 

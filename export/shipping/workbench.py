@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...audit import ModelUnderTest, Options, Screen, Screening
 from ...compress import Teacher, TrainingPlan, distil, layer_blocks, multiplications
 from ...graph import ModelFile, UnsupportedError, from_bytes, sweep, to_bytes, with_shapes
-from ...runtime.engines import BACKENDS, Backend
+from ...runtime.engines import Backend, nearest_here
 from ...runtime.errors import InputError
 from ...runtime.images import Pixels
 from ...runtime.manifest import REFERENCE, Tuning
@@ -22,6 +22,7 @@ from ..variants import ALWAYS, VariantPlan
 from .candidates import Candidate
 from .data import SearchData
 from .journal import SearchJournal
+from .limits import Limits
 from .result import Attempt, label
 
 GAIN = 1.05
@@ -50,6 +51,7 @@ class Workbench:
     backends: Sequence[type[Backend]]
     simulated: bool
     """Whether the one backend stands in for a target that does not run here."""
+    limits: Limits
     journal: SearchJournal
     minutes: float
     progress: Progress
@@ -57,11 +59,15 @@ class Workbench:
     def __post_init__(self) -> None:
         self.seconds, self._longest_screen = 60 * self.minutes, 0.0
         reference, self.original = (Candidate(plan, Tuning(), self.source.graph(plan)) for plan in ALWAYS)
-        self.backend = BACKENDS[self.journal.recall_or("engine", str, self._fastest_backend)]
+        fastest = self.journal.recall_or("engine", str, self._fastest_backend)
+        self.backend = next(backend for backend in self.backends if backend.name == fastest)
         """The fastest for `fp32`, which runs every graph that has no target."""
+        self._own = nearest_here(self.backend)
+        """That which runs the float graphs that others are only compared with, which a device is spared."""
+        self.fp32_is_allowed = self.limits.allows("fp32", self._identify(self.original)[1])
         self.progress("searching", 0, round(self.seconds), f"screening {REFERENCE}")
         try:
-            model, classes = self.load(reference, twin=self.asked.attacked), self.source.classes
+            model, classes = self.load(reference, self._own, twin=self.asked.attacked), self.source.classes
             audited = min(self.asked.samples or self.data.audited, self.data.audited)
             self.screen = Screen(model, self.data.screened, classes, self.asked, self.source.adversarial_eps, audited)
         except UnsupportedError as error:
@@ -94,6 +100,7 @@ class Workbench:
         key, size = self._identify(candidate)
         sweep(size)
         speed = self.journal.recall_or(f"speed {key}", _Speed, partial(self._speed, candidate))
+        slower = speed.slower and self.fp32_is_allowed
         return Attempt(
             name=candidate.plan.name,
             precision=candidate.plan.precision,
@@ -102,20 +109,21 @@ class Workbench:
             bytes=size,
             latency_ms=speed.latency_ms,
             speedup=speed.speedup,
-            outcome="slower" if speed.slower else "not needed",
+            outcome="too large" if not self.limits.fits(size) else "slower" if slower else "not needed",
         )
 
     def screened(self, candidate: Candidate, timed: Attempt) -> Attempt:
         self.show(f"screening {timed.label}")
         start, twin = self.journal.seconds, self.screen.options.attacked
         key, screen = f"screen {self._identify(candidate)[0]}", partial(self.screen, retrained=candidate.plan.is_shrunk)
-        found = self.journal.recall_or(key, Screening, lambda: screen(self.load(candidate, twin=twin)))
+        judge = self._own if candidate is self.original else None
+        found = self.journal.recall_or(key, Screening, lambda: screen(self.load(candidate, judge, twin=twin)))
         self._longest_screen = max(self._longest_screen, self.journal.seconds - start)
         figures = {name: getattr(found, name) for name in ("images", "accuracies", "drops", "collapse")}
         return timed.model_copy(update=figures | {"outcome": "kept" if found.kept else "rejected"})
 
     def disturbance(self, exact: Candidate) -> Callable[[Candidate], float]:
-        original = self.load(exact)
+        original = self.load(exact, self._own)
         return lambda candidate: self.screen.disturbance(self.load(candidate), original)
 
     def trained(
@@ -129,8 +137,7 @@ class Workbench:
             return data.take_to_train(rows)
 
         if (kept := self.journal.recall(key)) is None:
-            able = teacher and not (teacher.plan.is_shrunk or self.simulated)
-            model = self.load(teacher) if teacher and able else self.screen.reference
+            model = (teacher and self._as_teacher(teacher)) or self.screen.reference
             lessons = take, len(used), self.screen.options.threat, self.source.activation
             graph = distil(
                 student.graph,
@@ -147,6 +154,11 @@ class Workbench:
                 data.take_to_train(rows[start : start + _ROWS_AT_ONCE])
         changes = {"fine_tuned": True, "tuned_in_int8": student.plan.precision == "int8"}
         return replace(student, tuning=student.tuning.model_copy(update=changes), graph=from_bytes(kept[len(used) :]))
+
+    def _as_teacher(self, candidate: Candidate) -> ModelUnderTest | None:
+        plan, backend = candidate.plan, nearest_here(self._backend_of(candidate.plan))
+        able = not plan.is_shrunk and backend.deploys(plan.target and plan.target.name, plan.precision)
+        return self.load(candidate, backend) if able else None
 
     def _file(self, candidate: Candidate) -> ModelFile:
         return self.source.file(candidate.plan, candidate.graph)
@@ -187,8 +199,8 @@ class Workbench:
 
 
 def _arithmetic(candidate: Candidate) -> float:
-    """Count a graph's multiplications, weighted by the width of their numbers."""
-    exact, blocks = with_shapes(candidate.exact or candidate.graph), len(candidate.tuning.float_blocks)
+    """Count a graph's multiplications, weighted by the width of their numbers, to order an untimed search."""
+    exact, blocks = with_shapes((candidate.exact or candidate).graph), len(candidate.tuning.float_blocks)
     in_float = blocks and blocks / len(layer_blocks(exact))
     work = max(1, sum(map(multiplications, exact.graph)))
     return work * (in_float + (1 - in_float) * _COSTS[candidate.plan.precision])

@@ -1,6 +1,8 @@
 """Backends by name. One that was asked for runs or raises: none stands in for another."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ..errors import RequirementError
 from .base import Backend, Engine, EngineIdentity, Logits
@@ -11,9 +13,9 @@ from .processor import largest_batch
 from .tensorrt import TensorRtEngine
 
 __all__ = [
-    "BACKENDS", "TARGET_NAMES", "Backend", "CpuEngine", "CudaEngine", "Engine", "EngineIdentity", "Logits",
-    "OpenVinoEngine", "TensorRtEngine", "find_backend", "import_onnxruntime", "largest_batch", "named_backend",
-    "open_session",
+    "BACKENDS", "HERE", "TARGET_NAMES", "Backend", "CpuEngine", "CudaEngine", "Engine", "EngineIdentity", "Logits",
+    "Machine", "OpenVinoEngine", "TensorRtEngine", "find_backend", "import_onnxruntime", "largest_batch",
+    "named_backend", "nearest_here", "open_session",
 ]  # fmt: skip
 
 BACKENDS: dict[str, type[Backend]] = {
@@ -23,20 +25,48 @@ BACKENDS: dict[str, type[Backend]] = {
 TARGET_NAMES = tuple(name for name, backend in BACKENDS.items() if backend.is_target)
 
 
-def named_backend(name: str | None) -> type[Backend] | None:
-    """Find the backend of that name, or of `$EDGEPROOF_BACKEND`."""
-    if not (name := name or os.environ.get("EDGEPROOF_BACKEND")):
+@dataclass(frozen=True)
+class Machine:
+    """Where engines run: this machine, or a device."""
+
+    backends: Mapping[str, type[Backend]]
+    environment: Mapping[str, str]
+    command: str | None = None
+    """That which reaches it, if it is a device."""
+
+    @property
+    def usual(self) -> str | None:
+        """The name of the backend that its user has chosen for every command."""
+        return self.environment.get("EDGEPROOF_BACKEND") or None
+
+    @property
+    def place(self) -> str:
+        return "on the device" if self.command else "here"
+
+
+HERE = Machine(BACKENDS, os.environ)
+
+
+def named_backend(name: str | None, machine: Machine = HERE) -> type[Backend] | None:
+    """Find the backend of that name, or of the machine's `$EDGEPROOF_BACKEND`."""
+    if not (name := name or machine.usual):
         return None
-    if name not in BACKENDS:
-        raise RequirementError(f"there is no backend {name!r}; choose from: {', '.join(BACKENDS)}")
-    if cause := BACKENDS[name].obstacle():
-        raise RequirementError(f"the {name} backend cannot run here: {cause}")
-    return BACKENDS[name]
+    if name not in machine.backends:
+        raise RequirementError(f"there is no backend {name!r}; choose from: {', '.join(machine.backends)}")
+    if cause := machine.backends[name].obstacle():
+        raise RequirementError(f"the {name} backend cannot run {machine.place}: {cause}")
+    return machine.backends[name]
 
 
-def find_backend(name: str | None) -> type[Backend]:
-    """Find the named backend, or else the first that runs here."""
-    if found := named_backend(name) or next((each for each in BACKENDS.values() if not each.obstacle()), None):
+def find_backend(name: str | None, machine: Machine = HERE) -> type[Backend]:
+    """Find the named backend, or else the first that runs on the machine."""
+    able = (each for each in machine.backends.values() if not each.obstacle())
+    if found := named_backend(name, machine) or next(able, None):
         return found
-    causes = (f"{each}: {BACKENDS[each].obstacle()}" for each in sorted(BACKENDS))
-    raise RequirementError(f"no backend can run here. {'. '.join(causes)}")
+    causes = (f"{each}: {machine.backends[each].obstacle()}" for each in sorted(machine.backends))
+    raise RequirementError(f"no backend can run {machine.place}. {'. '.join(causes)}")
+
+
+def nearest_here(backend: type[Backend]) -> type[Backend]:
+    """Find this machine's backend of the same name as a device's, or else its usual one."""
+    return find_backend(None) if (own := BACKENDS[backend.name]).obstacle() else own

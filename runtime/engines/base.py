@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from ..errors import RequirementError
 from ..images import Batch
-from ..paths import EulerPath
-from ..schema import Precision, Record
+from ..patches import PatchSearch, try_patches
+from ..paths import EulerPath, Paths
+from ..probes import probe_images
+from ..schema import InputShape, Precision, Record
 
 Logits = NDArray[np.float32]
 
@@ -57,6 +59,26 @@ class Engine(ABC):
             logits[start : start + count] = self._run_batch(np.ascontiguousarray(chunk), path)[:count]
         return logits
 
+    def run_each(self, images: Batch, paths: NDArray[np.int64]) -> Logits:
+        """Compute each image's logits on its own row of `paths`."""
+        return np.concatenate([self.run(image[None], path) for image, path in zip(images, paths, strict=True)])
+
+    def search(self, search: PatchSearch) -> Batch:
+        """Try patches on examples, and return the most harmful of each."""
+        return try_patches(self.run, search)
+
+    def time_turn(
+        self, shape: InputShape, paths: Paths | None, *, size: int, seconds: float, most: int | None, number: int
+    ) -> list[float]:
+        """Time calls with `size` images for `seconds`, or until there are `most`, and list their milliseconds."""
+        images, rng, calls = np.resize(probe_images(shape), (size, *shape.chw)), np.random.default_rng(number), []
+        if not number:  # The first call at a size may compile the graph.
+            self.run(images, paths.first if paths else None)
+        end = time.perf_counter() + seconds
+        while not calls or (time.perf_counter() < end and len(calls) != most):
+            calls.append(self.latency_ms(images, paths.draw(rng) if paths else None))
+        return calls
+
     def latency_ms(self, images: Batch, path: EulerPath | None = None) -> float:
         """Time one call with these images."""
         start = time.perf_counter()
@@ -65,7 +87,7 @@ class Engine(ABC):
 
 
 class Backend(Engine):
-    """An engine on this machine, for a bundle's graphs."""
+    """A kind of engine on one machine, for a bundle's graphs."""
 
     name: ClassVar[str]
     is_target: ClassVar[bool] = True

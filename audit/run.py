@@ -139,7 +139,7 @@ def audit(
             result = result.model_copy(update={"warnings": warnings})
         try:
             if folder and prepared.journal:
-                write_outputs(folder, result, prepared.results, prepared.journal, prepared.lineup.classes.names)
+                write_outputs(folder, result, prepared.results, prepared.journal, prepared.lineup)
         except OSError:  # The disk that could not keep a FAIL may have no room to say so.
             for warning in result.warnings:
                 remark(printable(f"Warning: {warning}."))

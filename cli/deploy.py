@@ -70,13 +70,14 @@ def verify(
     evidence: Annotated[Path, Option(help="The evidence.npz of an audit of this bundle.")],
     variant: Variants = None,
     backend: Backend = None,
+    on: On = None,
     json: Json = False,
 ) -> None:
-    """Replay an audit's evidence on this machine's engine. It can fail a variant, but not pass one."""
+    """Replay an audit's evidence on another engine. Its PASS counts there if that computes the same function."""
     from ..runtime.verify import verify
 
     with progress_display() as progress:
-        result = verify(**arguments(context), progress=progress)
+        result = verify(**arguments(context), progress=progress, remark=remark)
     (show.as_json if json else show.verified)(result)
     raise typer.Exit(int(result.verdict == "fail"))
 

@@ -183,7 +183,11 @@ def verified(result: "VerifyResult") -> None:
         drops = (drop.in_points for drop in row.drops.values())
         table.add_row(row.name, percent(row.clean), percent(row.replayed), *drops, outcomes[row.verdict])
     say(table, "", *(f"Note: {printable(note)}." for note in result.notes))
-    say("Replayed examples understate a direct attack: only `edgeproof audit --url` can vouch for this engine.")
+    carried = [row.name for row in result.variants if row.carried]
+    say(*(f"{name} computes the same function as on the audited engine, so its PASS counts here." for name in carried))
+    if not carried or any(row.differences and not row.carried for row in result.variants):
+        say("Replayed examples understate a direct attack. To audit this engine, run this on the workstation:")
+        say(f"  {printable(result.command)}")
     say(Text.assemble("Result: ", outcomes[result.verdict]))
 
 

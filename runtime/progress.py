@@ -8,6 +8,8 @@ from .errors import LinkError
 
 __all__ = ["Progress", "Remark", "resumable", "silent", "unheard"]
 
+_GOES_ON = "; the same command goes on from here"
+
 
 class Progress(Protocol):
     def __call__(self, task: str, done: int, total: int, detail: str = "") -> None: ...
@@ -34,4 +36,4 @@ def resumable(remark: Remark) -> Iterator[None]:
         remark("Interrupted. The same command goes on from here.")
         raise
     except LinkError as error:
-        raise LinkError(f"{error}; the same command goes on from here") from error
+        raise LinkError(str(error).removesuffix(_GOES_ON) + _GOES_ON) from error

@@ -236,8 +236,9 @@ def choose_variant(bundle: Bundle, engine: EngineIdentity | None) -> Choice:
         spared = FP32 if bundle.manifest.fp32_is_last_resort else None
         rank, variant = min(((record.variant == spared, record.latency_ms), record.variant) for record in passes)
         widest = max((r for r in passes if r.variant == variant), key=lambda r: (len(r.terms.checks), r.terms.eps or 0))
+        where = f"on the {widest.carried_from}, which computes the same as this one" if widest.carried_from else "here"
         reasons = [
-            f"the fastest to pass an audit here, within {100 * widest.terms.max_drop:g} points; that covers "
+            f"the fastest to pass an audit {where}, within {100 * widest.terms.max_drop:g} points; that covers "
             f"{widest.terms.coverage(widest.missing_classes)}"
         ]
     if variant in (FP32, REFERENCE):

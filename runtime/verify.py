@@ -1,23 +1,26 @@
-"""Replaying an audit's evidence on this machine's engine, without torch. It can fail a variant, but not pass one."""
+"""Replaying an audit's evidence on another engine, without torch. It can fail a variant, or carry its PASS over."""
 
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .bundle import Bundle
+from .carrying import Carrying, carry
+from .device import connected
 from .engines import Engine, EngineIdentity, Logits
 from .errors import InputError
-from .evidence import RecordedAudit, read_audit, read_rows
-from .images import Batch, batches
+from .evidence import RecordedAudit, read_audit, read_pieces, read_rows, rows_at_once
+from .images import Batch
 from .manifest import REFERENCE
-from .progress import Progress, silent
+from .progress import Progress, Remark, silent, unheard
 from .records import AuditRecord, keep_record
+from .sameness import Differences
 from .terms import ON_LABELS, CheckName, Terms
 from .timing import time_engines
 from .verdict import Drop, decide, paired_drop, scores_of
@@ -26,7 +29,6 @@ __all__ = ["VerifyResult", "verify"]
 
 Outcome = Literal["consistent", "fail"]
 
-_PIXELS_AT_ONCE = 2**18
 _LABELS = "clean" + ON_LABELS
 
 
@@ -38,6 +40,10 @@ class Replay:
     replayed: float | None
     """The accuracy on each image's worst recorded example. A direct attack may find less."""
     drops: dict[CheckName, Drop]
+    carried: bool
+    """Whether its PASS counts on this engine, which computes the same function as the audited one."""
+    differences: Differences | None
+    """From the audited engine's logits, if it passed there."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class VerifyResult:
     """Its accuracies, as the audit recorded them."""
     variants: tuple[Replay, ...]
     notes: tuple[str, ...]
+    command: str
+    """That of an audit of this engine, on the same terms."""
 
 
 def verify(
@@ -58,11 +66,16 @@ def verify(
     evidence: str | os.PathLike[str],
     variants: Sequence[str] = (),
     backend: str | None = None,
+    on: str | None = None,
     progress: Progress = silent,
+    remark: Remark = unheard,
 ) -> VerifyResult:
-    """Replay an audit's evidence on each variant that the backend deploys, or on `variants`, and keep any FAIL."""
+    """Replay an audit's evidence on each variant that the backend deploys, or on `variants`, here or behind `on`.
+
+    The bundle keeps any FAIL, and that audit's PASS for an engine that computes the same function.
+    """
     opened, file = Bundle.open(bundle), Path(evidence)
-    kind, audited = opened.backend_for(variants, backend), read_audit(file)
+    audited = read_audit(file)
     if audited.reference.sha256 != opened.variant(REFERENCE).sha256:
         raise InputError(f"{file} is the evidence of another model: its reference is not that of {opened.folder}")
     recorded = {"clean": "clean"} if audited.terms.eps is None else {"clean": "clean", "adversarial": "robust"}
@@ -73,19 +86,32 @@ def verify(
     if audited.terms.multi_label:
         reference[_LABELS] = np.ones(audited.samples)
 
-    replays, notes = [], list(opened.notes if variants else opened.left_out_by(kind))
-    for name in variants or [name for name in opened.deployed_by(kind) if name != REFERENCE]:
-        engine = opened.open_engine(name, kind)
-        scores = _replay(opened, name, engine, file, audited, progress)
-        drops = {check: paired_drop(reference[check], scores[check]) for check in reference}
-        failed = decide(drops.values(), audited.terms.max_drop) == "fail"
-        replayed = float(scores["adversarial"].mean()) if "adversarial" in reference else None
-        replays.append(Replay(name, "fail" if failed else "consistent", float(scores["clean"].mean()), replayed, drops))
-        if failed:
-            notes += keep_record(opened, _failure(opened, name, engine, audited, drops))
-    verdict = "fail" if any(replay.verdict == "fail" for replay in replays) else "consistent"
-    accuracies = {check: float(scores.mean()) for check, scores in reference.items()}
-    return VerifyResult(verdict, audited.samples, audited.terms, kind.identity(), accuracies, (*replays,), (*notes,))
+    with connected(on, remark) as machine:
+        kind = opened.backend_for(variants, backend, machine)
+        replays, notes = [], list(opened.notes if variants else opened.left_out_by(kind))
+        for name in variants or [name for name in opened.deployed_by(kind) if name != REFERENCE]:
+            engine = opened.open_engine(name, kind)
+            scores = _replay(opened, name, engine, file, audited, progress)
+            drops = {check: paired_drop(reference[check], scores[check]) for check in reference}
+            if failed := decide(drops.values(), audited.terms.max_drop) == "fail":
+                notes += keep_record(opened, _failure(opened, name, engine, audited, drops))
+            found = Carrying() if failed else carry(opened, name, kind, engine, file, audited)
+            replayed = float(scores["adversarial"].mean()) if "adversarial" in reference else None
+            outcome, clean = "fail" if failed else "consistent", float(scores["clean"].mean())
+            replays.append(Replay(name, outcome, clean, replayed, drops, found.carried, found.differences))
+            notes += found.notes
+        identity = kind.identity()
+    options = f"--samples {audited.samples} --backend {kind.name}"
+    return VerifyResult(
+        verdict="fail" if any(replay.verdict == "fail" for replay in replays) else "consistent",
+        samples=audited.samples,
+        terms=audited.terms,
+        engine=identity,
+        reference={check: float(scores.mean()) for check, scores in reference.items()},
+        variants=tuple(replays),
+        notes=tuple(notes),
+        command=audited.terms.as_command(opened.folder, audited.data, options, on),
+    )
 
 
 def _replay(
@@ -94,25 +120,21 @@ def _replay(
     paths, rng, names = bundle.paths_of(name), np.random.default_rng(0), [row.name for row in audited.candidates]
 
     def run(images: Batch) -> Logits:
-        return np.concatenate([engine.run(x[None], paths.draw(rng)) for x in images]) if paths else engine.run(images)
+        return engine.run_each(images, np.array([paths.draw(rng) for _ in images])) if paths else engine.run(images)
 
-    shape, count, models = bundle.manifest.input, audited.samples, 1 + len(audited.candidates)
-    rows, sizes = max(1, _PIXELS_AT_ONCE // (shape.height * shape.width)), {"labels": (), "images": shape.hwc}
-    sizes |= {"examples": (models, *shape.hwc)} if audited.terms.eps is not None else {}
-    sizes |= {"decisions": (engine.classes,)} if audited.terms.multi_label else {}
-    found = defaultdict[CheckName, list[NDArray[np.float64]]](list)
-    for arrays in zip(*(read_rows(file, array, (count, *size), rows) for array, size in sizes.items()), strict=True):
-        progress(f"replaying on {name}", rows * len(found["clean"]), count)
-        part = dict(zip(sizes, arrays, strict=True))
-        stacks = [part["images"], *(part["examples"].swapaxes(0, 1) if "examples" in part else ())]
-        logits = [run(next(batches(stack, shape, rows))) for stack in stacks]
-        scores = [scores_of(each, part["labels"]) for each in logits]
+    shape, count, found = bundle.manifest.input, audited.samples, defaultdict[CheckName, list[NDArray[Any]]](list)
+    sizes = {"labels": (), **({"decisions": (engine.classes,)} if audited.terms.multi_label else {})}
+    truths = (read_rows(file, array, (count, *size), rows_at_once(shape)) for array, size in sizes.items())
+    for stacks, labels, *decisions in zip(read_pieces(file, audited, shape), *truths, strict=True):
+        progress(f"replaying on {name}", rows_at_once(shape) * len(found["clean"]), count)
+        logits = list(map(run, stacks))
+        scores = [scores_of(each, labels) for each in logits]
         # The worst of several draws would count a random model's bad luck, so only its own example counts.
-        own = scores[-models:][1 + names.index(name) if name in names and "examples" in part else 0]
+        own = scores[min(len(scores) - 1, 2 + names.index(name) if name in names else 1)]
         found["clean"].append(scores[0])
         found["adversarial"].append(own if paths else np.min(scores, axis=0))
-        if "decisions" in part:
-            found[_LABELS].append(scores_of(logits[0], part["decisions"] > 0))
+        if decisions:
+            found[_LABELS].append(scores_of(logits[0], decisions[0] > 0))
     return {check: np.concatenate(parts) for check, parts in found.items()}
 
 

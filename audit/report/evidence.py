@@ -1,7 +1,9 @@
 """`evidence.npz`: the audited images, each one's strongest example for each model, and what repeats the run."""
 
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,23 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ...runtime.atomic import replacing
+from ...runtime.evidence import as_batches, logits_name
+from ...runtime.images import Batch
+from ...runtime.manifest import FP32
+from ...runtime.sameness import responses
+from ...runtime.schema import InputShape
 from ...runtime.terms import ON_LABELS
 from ..checks import Results
 from ..journal import Journal
+from ..models.lineup import Lineup
 from ..result import AuditResult
 
 EVIDENCE_FILE = "evidence.npz"
 
 
-def write_evidence(path: Path, result: AuditResult, results: Sequence[Results], journal: Journal) -> None:
+def write_evidence(
+    path: Path, result: AuditResult, results: Sequence[Results], journal: Journal, lineup: Lineup
+) -> None:
     """Write the evidence. Images are written a chunk at a time, so that memory does not grow with the sample."""
     facts = {
         "format_version": result.format_version,
@@ -29,12 +39,17 @@ def write_evidence(path: Path, result: AuditResult, results: Sequence[Results], 
         "labels": results[0].labels,
         "clean": np.stack([own["clean"].scores for own in results], axis=1),
     }
-    rows = {"images": journal.images()}
+    rows: dict[str, Iterable[NDArray[Any]]] = {"images": journal.images()}
     for check, prefix in {"adversarial": "", f"adversarial{ON_LABELS}": "label_"}.items():
         if check in results[0].checks:
             facts[f"{prefix}robust"] = np.stack([own[check].scores for own in results], axis=1)
             facts[f"{prefix}found_by"] = np.stack([own[check].found_by for own in results], axis=1)
             rows[f"{prefix}examples"] = journal.examples(check)
+    for column, row in enumerate(result.candidates, 1):
+        if lineup.name and row.verdict == "pass" and row.name != FP32:  # A bundle serves `fp32` without one.
+            model = lineup.models[column]
+            pieces = _pieces(journal, lineup.shape, column if "examples" in rows else None)
+            rows[logits_name(row.name)] = responses(model.engine, model.paths, lineup.shape, pieces)
     if result.terms.multi_label:
         facts["decisions"] = results[0][f"clean{ON_LABELS}"].answers.astype(np.uint8)
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -43,6 +58,12 @@ def write_evidence(path: Path, result: AuditResult, results: Sequence[Results], 
                 np.save(member, np.array(fact))
         for name, parts in rows.items():
             _write_rows(archive, name, result.samples, parts)
+
+
+def _pieces(journal: Journal, shape: InputShape, column: int | None) -> Iterator[list[Batch]]:
+    """Read the images with one model's examples, just as a replay will."""
+    examples = repeat(None) if column is None else (part[:, [column]] for part in journal.examples("adversarial"))
+    return map(partial(as_batches, shape), journal.images(), examples)
 
 
 def _write_rows(archive: zipfile.ZipFile, name: str, count: int, parts: Iterable[NDArray[Any]]) -> None:

@@ -9,6 +9,7 @@ from ...runtime.atomic import check_writable, write_file
 from ...runtime.bundle import sha256
 from ..checks import Results
 from ..journal import Journal
+from ..models.lineup import Lineup
 from ..result import AuditResult
 from .evidence import EVIDENCE_FILE, write_evidence
 from .gallery import lost_images
@@ -50,11 +51,11 @@ def check_replaceable(folder: Path, *, force: bool) -> None:
 
 
 def write_outputs(
-    folder: Path, result: AuditResult, results: Sequence[Results], journal: Journal, classes: Sequence[str]
+    folder: Path, result: AuditResult, results: Sequence[Results], journal: Journal, lineup: Lineup
 ) -> None:
     """Write the audit's files. The JSON comes last, and marks the folder as finished."""
-    write_evidence(folder / EVIDENCE_FILE, result, results, journal)
-    write_file(folder / REPORT_FILE, as_html(result, lost_images(results, journal, classes)).encode())
+    write_evidence(folder / EVIDENCE_FILE, result, results, journal, lineup)
+    write_file(folder / REPORT_FILE, as_html(result, lost_images(results, journal, lineup.classes.names)).encode())
     write_file(folder / SUMMARY_FILE, as_markdown(result).encode())
     write_file(folder / RESULT_FILE, result.model_dump_json(indent=2).encode())
     journal.discard()

@@ -24,7 +24,7 @@ class Limits:
     def __post_init__(self) -> None:
         for option, limit in (("--max-latency", self.max_latency), ("--max-size", self.max_size)):
             if limit is not None and not 0 < limit < math.inf:
-                raise InputError(f"{option} must be a number above 0, and is {limit:g}")
+                raise InputError(f"{option} is above 0 and finite, not {limit:g}")
 
     def fits(self, file_bytes: int) -> bool:
         return file_bytes <= 1e6 * (self.max_size or math.inf)

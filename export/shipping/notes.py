@@ -17,11 +17,11 @@ def audit_command(bundle: Path, data: str | os.PathLike[str], backend: str, opti
 
 
 def outcome_notes(
-    search: SearchResult, shipped: str, final: AuditResult | None, turned_down: AuditResult | None
+    search: SearchResult, shipped: str, final: AuditResult | None, turned_down: AuditResult | None, place: str
 ) -> Iterator[str]:
     winner = search.winner.name
     if slower := [a.label for a in search.attempts if a.outcome == "slower" and a.precision != "fp32"]:
-        yield f"slower than {FP32} for one image, or no faster: {', '.join(slower)}"
+        yield f"slower than {FP32} {place} for one image, or no faster: {', '.join(slower)}"
     if winner == FP32 and (rejected := [a for a in search.attempts if a.outcome == "rejected" and a.name != FP32]):
         least = min(attempt.worst_drop for attempt in rejected)
         yield (

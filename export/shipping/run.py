@@ -111,7 +111,8 @@ def ship(
         sweep(job.found.attempts[0].bytes)  # No graph outlives the search, so the audits have its memory.
         if simulated:
             return job.finish(None, None, [audit_command(out, data, targets[0].name, job.options)])
-        return job.finish(*job.audit_finalists(), ())
+        with resumable(unheard):  # An audit itself says that it can be interrupted.
+            return job.finish(*job.audit_finalists(), ())
 
 
 @dataclass
@@ -231,7 +232,7 @@ class _Ship:
             audit=final,
             turned_down=turned_down,
             commands=tuple(commands),
-            notes=(*self.notes, *outcome_notes(self.found, variant, final, turned_down)),
+            notes=(*self.notes, *outcome_notes(self.found, variant, final, turned_down, self.machine.place)),
             too_slow=too_slow,
             ruled_out=bool(missed),
         )

@@ -1,7 +1,7 @@
 import json
 import re
-import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import sawtooth
 import toys
 from PIL import Image
 
-from edgeproof.audit import Sampler, Screen, check_options
+from edgeproof.audit import Sampler, Screen, audit, check_options
 from edgeproof.audit.run import Audit
 from edgeproof.audit.screen import Screening
 from edgeproof.compress import distillation, pruning
@@ -326,16 +326,34 @@ def test_an_eps_that_leaves_nothing_is_inconclusive_and_says_that_nothing_was_tr
     assert [note.partition(":")[0] for note in result.notes] == ["there was no search, since nothing could pass"]
 
 
-def test_without_a_gpu_tensorrt_is_only_simulated(cli, checkpoints, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    options = ["--data", SAMPLE, "--eps", "2/255", "--max-drop", "8", "--samples", "150", "--target", "tensorrt"]
-    code, out, _ = cli("ship", checkpoints["apode"], "--out", "my bundle", *options)
-    assert (code, "simulated on the CPU" in out, "PASS" in out) == (3, True, False)
-    serve, finish = (shlex.split(line, comments=True) for line in out.splitlines() if "EDGEPROOF_API_KEY" in line)
-    variant = serve[serve.index("--variant") + 1]
-    assert Bundle.open(serve[3]).variant(variant).target == "tensorrt"
-    assert (finish[2:4], float(finish[finish.index("--eps") + 1])) == (["audit", "my bundle"], 2 / 255)
-    assert load("my bundle").variant == "fp32"
+def test_a_size_limit_ships_a_file_that_fits_even_if_it_is_slower(checkpoints, monkeypatch):
+    clock_by(monkeypatch, lambda name, backend, batch: 2 if "int8" in name else 1)
+    roomy = ship(checkpoints["dcc-ecnn"], out="roomy", **QUICK, max_size=100)
+    fp32, int8 = (row.bytes for row in roomy.search.attempts)
+    tight = ship(checkpoints["dcc-ecnn"], out="tight", **QUICK, max_size=int8 / 1e6)
+    assert (roomy.variant, tight.variant, tight.ruled_out, int8 < fp32) == ("fp32", "int8-cpu", False, True)
+    assert audit("tight", **QUICK).verdict == "pass"  # Now fp32 has a PASS too, and is the faster.
+    Path("tight/fp32.onnx").unlink(), Path("tight/reference.onnx").unlink()
+    assert load("tight").variant == "int8-cpu"
+
+
+def test_a_size_that_nothing_has_is_said_and_exits_with_3(cli, checkpoints):
+    options = ["--data", SAMPLE, "--checks", "clean", "--samples", "60", "--max-drop", "10", "--max-size", "0.001"]
+    code, out, _ = cli("ship", checkpoints["dcc-ecnn"], "--out", "bundle", *options)
+    assert (code, "too large" in out, "no variant that passes is within 0.001 MB" in out) == (3, True, True)
+
+
+@pytest.mark.parametrize(("precision", "variant"), [("fp32", "fp32-s"), ("fp16", "fp16-cpu"), ("int8", "int8-cpu")])
+def test_only_the_precisions_that_are_named_are_shipped(checkpoints, monkeypatch, precision, variant):
+    screen_by(monkeypatch, lambda name: "-s1" not in name or name == "fp32-s1")
+    monkeypatch.setattr(stages.Stages, "trained_copies", lambda self: iter(()))
+    result = ship(checkpoints["apode"], out="bundle", **QUICK | {"max_drop": 20}, precisions=[precision])
+    assert (result.variant.startswith(variant), load("bundle").variant) == (True, result.variant)
+
+
+def test_a_precision_that_the_target_lacks_is_refused(checkpoints):
+    with pytest.raises(InputError, match="ONNX Runtime has no bf16 here"):
+        ship(checkpoints["apode"], out="bundle", **QUICK, precisions=["bf16"])
 
 
 def test_an_onnx_file_is_audited_on_images_that_the_search_never_saw(bundles, npz, sample):

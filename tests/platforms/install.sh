@@ -8,7 +8,7 @@ if [ "$(uname -m)" != x86_64 ] || ! grep --quiet --no-messages '^ID=debian' /etc
     echo "These checks take their emulators and their Arm system from Debian's packages, so they need x86-64 Debian." >&2
     exit 2
 fi
-rm -rf "$folder"/{apt,qemu,arm,triton,hadolint}
+rm -rf "$folder"/{apt,qemu,arm,earlier,triton,hadolint}
 
 # unpack ARCHITECTURE NAME PACKAGE...: the packages and all that they depend on, by an apt that sees nothing as installed.
 unpack() {
@@ -38,6 +38,8 @@ print(*sum(extras, project["dependencies"]), sep="\n")' > "$folder/arm/requireme
 arm_python=$(readlink "$folder/arm/usr/bin/python3")
 wheels arm/wheels --python-version "${arm_python#python}" --platform=manylinux{_2_35,_2_28,_2_27,2014}_aarch64 \
     --requirement "$folder/arm/requirements.txt" --constraint requirements-dev.txt
+
+wheels earlier --no-deps onnxruntime==1.20.1 openvino==2025.1.0  # A PASS has to outlive an upgrade from these.
 
 wheels triton --no-deps --platform manylinux_2_35_x86_64 nvidia-pytriton==0.7.0
 wheels triton/site 'numpy<2' "$(grep '^onnxruntime==' requirements-dev.txt)"  # Its Python backend is built for NumPy 1.

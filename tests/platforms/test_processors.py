@@ -2,16 +2,13 @@
 
 import io
 import json
-import os
-import subprocess
-import sys
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
 import pytest
+from machines import CPUINFO, NATIVE
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from servers import running
@@ -19,60 +16,13 @@ from servers import running
 from edgeproof.runtime import Bundle, load
 from edgeproof.runtime.probes import TOLERANCE, logit_error
 
-ROOT = Path(__file__).parents[2]
-# As each one's Linux describes it. The emulator would otherwise show this machine's /proc/cpuinfo.
-ARM = "Features\t: fp asimd cpuid {}\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: {}"
-CPUINFO = {
-    "cortex-a72": ARM.format("crc32", "0xd08"),
-    "cortex-a76": ARM.format("crc32 atomics fphp asimdhp asimdrdm asimddp", "0xd0b"),
-    "Haswell": "vendor_id\t: GenuineIntel\nmodel name\t: Haswell\nflags\t: sse2 ssse3 sse4_1 sse4_2 fma f16c avx avx2",
-}
 # What a refusal says when the engine was tried and went wrong, rather than being known not to suit.
 FAULTS = ("probe logits", "is not the model that the manifest describes")
-
-
-@dataclass(frozen=True)
-class Machine:
-    python: tuple
-    path: str | None = None
-
-    @property
-    def environment(self):
-        return {"EDGEPROOF_BACKEND": "", "CUDA_VISIBLE_DEVICES": ""} | ({"PYTHONPATH": self.path} if self.path else {})
-
-    def run(self, *arguments):
-        command = [*self.python, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | self.environment, timeout=1200)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-
-NATIVE = Machine((sys.executable,))
 
 
 def tolerance(processor, precision):
     """Another x86 processor does the same integer arithmetic, and one that saturates may be under 1% off."""
     return 0.004 if (processor, precision) == ("Haswell", "int8") else TOLERANCE[precision] / 4
-
-
-@pytest.fixture(scope="module")
-def emulate(tools, tmp_path_factory):
-    @cache
-    def emulate(processor):
-        root = tmp_path_factory.mktemp(processor)  # The emulator looks here first for each file.
-        (root / "proc").mkdir()
-        cores = (f"processor\t: {core}\n{CPUINFO[processor]}\n\n" for core in range(os.cpu_count()))
-        (root / "proc/cpuinfo").write_text("".join(cores))
-        options = "-L", root, "-cpu", processor
-        if processor == "Haswell":
-            return Machine((tools / "qemu/usr/bin/qemu-x86_64-static", *options, sys.executable))
-        for name in ("lib", "usr"):
-            (root / name).symlink_to(tools / "arm" / (name if (tools / "arm" / name).exists() else f"usr/{name}"))
-        (root / "edgeproof").symlink_to(ROOT)
-        python = tools / "qemu/usr/bin/qemu-aarch64-static", *options, tools / "arm/usr/bin/python3", "-S"
-        return Machine(python, f"{root}:{tools / 'arm/wheels'}")
-
-    return emulate
 
 
 @pytest.fixture(scope="module")

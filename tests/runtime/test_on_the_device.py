@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from devices import ANOTHER_PROCESSOR
 from servers import running
 
 from edgeproof.audit import audit
@@ -18,7 +19,6 @@ from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.records import read_records
 from edgeproof.runtime.verify import verify
 
-ANOTHER_PROCESSOR = "from edgeproof.runtime.engines import cpu; cpu.processor_name = lambda: 'a device'"
 # Right on the probes, which come four at a time, and biased on everything else.
 BIASED = """
 import numpy

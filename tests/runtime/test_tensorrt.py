@@ -97,14 +97,8 @@ def test_the_stand_ins_have_the_real_names_and_signatures():
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    fake = stand_in.Driver()
-    module = stand_in.tensorrt(fake)
     monkeypatch.setenv("EDGEPROOF_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(driver, "bindings", lambda: fake)
-    monkeypatch.setattr(engine, "first_gpu", driver.first_gpu.__wrapped__)
-    monkeypatch.setattr(engine, "import_tensorrt", lambda: module)
-    monkeypatch.setattr(build, "_build", lambda trt, gpu, model, timings: model)
-    yield fake
+    yield stand_in.install(monkeypatch.setattr)
     gc.collect()
 
 

@@ -13,6 +13,9 @@ import onnxruntime
 import tensorrt_rtx
 from cuda.bindings import driver
 
+from edgeproof.runtime import engines
+from edgeproof.runtime.engines.tensorrt import build, engine
+
 OK, CUresult = driver.CUresult.CUDA_SUCCESS, driver.CUresult
 
 
@@ -215,3 +218,13 @@ def tensorrt(gpu):
         "DynamicShapesKernelSpecializationStrategy",
     )
     return Module(Runtime=lambda logger: Runtime(gpu), **{name: getattr(tensorrt_rtx, name) for name in real})
+
+
+def install(set_attribute):
+    """Put the stand-ins under the real backend, and return the driver. `set_attribute` may be `setattr`."""
+    module = tensorrt(gpu := Driver())
+    set_attribute(engines.driver, "bindings", lambda: gpu)
+    set_attribute(engine, "first_gpu", engines.driver.first_gpu.__wrapped__)
+    set_attribute(engine, "import_tensorrt", lambda: module)
+    set_attribute(build, "_build", lambda trt, gpu, model, timings: model)
+    return gpu

@@ -6,14 +6,14 @@ from .attacks import IterativeAttack, apgd, climb, fgsm, paper_pgd, pgd
 from .autoattack import EOT_DRAWS, gradient_parts, square
 from .losses import RIVALS, Loss, Scorer, divergence, log_odds_of_error, loss_gradient, margin, rivals
 from .noise import gaussian_noise
-from .patches import Patches, rounding_patches, square_patches
+from .patches import DrawnPatches, rounding_patches, square_patches
 from .rounding import SCHEDULES, judged_descent
 from .search import Found
 from .threat import Threat
 
 __all__ = [
-    "ARC_ROUNDS", "EOT_DRAWS", "RIVALS", "SCHEDULES", "Found", "IterativeAttack", "Loss", "Patches", "Scorer", "Threat",
-    "apgd", "arc", "climb", "divergence", "fgsm", "gaussian_noise", "gradient_parts", "judged_descent",
+    "ARC_ROUNDS", "EOT_DRAWS", "RIVALS", "SCHEDULES", "DrawnPatches", "Found", "IterativeAttack", "Loss", "Scorer",
+    "Threat", "apgd", "arc", "climb", "divergence", "fgsm", "gaussian_noise", "gradient_parts", "judged_descent",
     "log_odds_of_error", "loss_gradient", "margin", "paper_pgd", "pgd", "rivals", "rounding_patches", "square",
     "square_patches",
 ]  # fmt: skip

@@ -16,7 +16,7 @@ FULL_SQUARE = 5000
 """The queries of AutoAttack's Square. A shorter run goes through the whole schedule of sizes in its own time."""
 
 
-class Patches(NamedTuple):
+class DrawnPatches(NamedTuple):
     """A patch sets a square of an example to the image's own pixels, plus a shift for each channel."""
 
     squares: Tensor
@@ -25,7 +25,7 @@ class Patches(NamedTuple):
     """Laid out (query, image or 1 for all, channel)."""
 
 
-def rounding_patches(slopes: Tensor, threat: Threat, *, queries: int, generator: torch.Generator) -> Patches:
+def rounding_patches(slopes: Tensor, threat: Threat, *, queries: int, generator: torch.Generator) -> DrawnPatches:
     """Draw small patches, most of them where `slopes` are steep.
 
     A small patch changes the rounding only near it, so the gains of many add up.
@@ -40,12 +40,12 @@ def rounding_patches(slopes: Tensor, threat: Threat, *, queries: int, generator:
     shares = torch.where(draws[2] < _AT_THE_EDGE, draws[3:].round(), draws[3:])
     # In L2, the edge is taken to be twice a pixel's even share of eps.
     edge = threat.radius * (1 if threat.norm == "linf" else 2 * slopes[0].numel() ** -0.5)
-    return Patches(squares.permute(2, 1, 0).short(), edge * (2 * shares.permute(2, 1, 0) - 1))
+    return DrawnPatches(squares.permute(2, 1, 0).short(), edge * (2 * shares.permute(2, 1, 0) - 1))
 
 
 def square_patches(
     images: Tensor, threat: Threat, *, queries: int, generator: torch.Generator
-) -> tuple[Tensor, Patches]:
+) -> tuple[Tensor, DrawnPatches]:
     """Draw the striped start and the shrinking patches of the L-infinity Square attack (Andriushchenko et al. 2020)."""
     count, channels, height, width = images.shape
 
@@ -56,5 +56,5 @@ def square_patches(
     areas = height * width * torch.tensor([schedule.p_selection(query) for query in range(queries)])
     sides = areas.sqrt().round().clamp(1, min(height, width))
     corners = (torch.rand(2, queries, generator=generator) * (torch.tensor([[height], [width]]) - sides + 1)).floor()
-    patches = Patches(torch.stack([*corners, sides], dim=1)[:, None].short(), signs(queries, 1, channels))
+    patches = DrawnPatches(torch.stack([*corners, sides], dim=1)[:, None].short(), signs(queries, 1, channels))
     return threat.admit(images + signs(count, channels, 1, width), images), patches

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from devices import device
 from onnxruntime import quantization
 from PIL import Image
 from servers import running
@@ -43,6 +44,7 @@ SMALL = {
     "audit": ["--samples", "4", "--effort", "quick"],
     "ship": ["--samples", "4", "--effort", "quick"],
 }
+TINY_DCC = {"stem_channels": 16, "growth": 8, "depths": (1, 1, 1)}
 ON_THIS_MACHINE = {"int8-tensorrt": "int8-cpu", "0.0.0.0": "127.0.0.1"}
 
 
@@ -111,6 +113,7 @@ def named_files(tmp_path_factory, sample, checkpoints):
     train("apode", data=folder / "mnist", out=folder / "apode.safetensors", architecture=size, epochs=1, size=28)
     for name in ("apode-mnist-robust", "dcc-ecnn-cifar10-robust"):
         shutil.copy(folder / "apode.safetensors", folder / "checkpoints" / f"{name}.safetensors")
+    train("dcc-ecnn", data=folder / "photos", out=folder / "model.safetensors", architecture=TINY_DCC, epochs=1)
     export(folder / "apode.safetensors", out=folder / "apode-bundle", data=folder / "mnist")
     export(folder / "float.onnx", out=folder / "bundle", data=folder / "photos")
     audit(folder / "bundle", data=folder / "photos", samples=4, effort="quick", eps=0.01, out=folder)
@@ -143,6 +146,10 @@ def test_the_commands_run(page, workspace, cli, monkeypatch):
             if "=" in words[0]:
                 monkeypatch.setenv(*words.pop(0).split("="))
             program, *arguments = (re.sub(r"http://[\w.]+:8000", address, ON_THIS_MACHINE.get(w, w)) for w in words)
+            if "--on" in arguments:
+                arguments[arguments.index("--on") + 1] = device()
+            if arguments[0] == "ship" and "--on" in arguments:  # The page goes on to use the variants of this bundle.
+                arguments[arguments.index("--out") + 1] = "shipped"
             if program == "curl":
                 if shutil.which("curl"):
                     answer = subprocess.check_output(["curl", "--noproxy", "*", "--fail", *arguments], text=True)

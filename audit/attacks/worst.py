@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...perturb import Patches, Threat
+from ...perturb import DrawnPatches, Threat
 from ...runtime.images import Batch
 from ...runtime.patches import PatchSearch, try_patches
 from ...runtime.paths import EulerPath
@@ -34,7 +34,7 @@ class WorstExamples:
         return torch.from_numpy(np.flatnonzero(self.unbroken))
 
     def searched(
-        self, rows: Tensor, start: Tensor, patches: Patches, path: EulerPath | None, *, most_at_once: int = 1
+        self, rows: Tensor, start: Tensor, patches: DrawnPatches, path: EulerPath | None, *, most_at_once: int = 1
     ) -> Tensor:
         """Try patches on the engine itself, and return the proposals that they lead to from `start`."""
         engine, threat, labels = self.model.engine, self.threat, self.labels[rows]

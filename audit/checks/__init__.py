@@ -1,9 +1,7 @@
 """The checks that a verdict rests on, and running all of them on one chunk of images."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -82,10 +80,9 @@ def seconds_an_image(job: Job) -> float:
     """Estimate the time of `measure`, from a timed trial of each model."""
     paces = []
     for model in job.models:
-        score = partial(model.score, job.chunk.images, job.chunk.labels, rounds=1)
-        score()  # An engine's first call may compile its graph.
-        start, accuracy = time.perf_counter(), float(score().mean())
-        paces.append(Pace((time.perf_counter() - start) / len(job.chunk), accuracy))
+        size, accuracy = 1 if model.paths else len(job.chunk), model.score(job.chunk.images, job.chunk.labels, rounds=1)
+        (call,) = model.engine.time_turn(job.chunk.shape, model.paths, size=size, seconds=0, most=1, number=0)
+        paces.append(Pace(call / 1000 / size, float(accuracy.mean())))
     return sum(check_named(name).seconds_an_image(job, paces) for name in job.options.terms.measured)
 
 

@@ -92,9 +92,8 @@ def _attack_seconds(model: ModelUnderTest, job: Job, pace: Pace) -> float:
     step()  # The first call also sets up its kernels.
     start = time.perf_counter()
     examples = step().cpu()
-    middle = time.perf_counter()
+    gradient = (time.perf_counter() - start) / len(trial)
     survivors = float(model.compare(examples, trial.labels, model.draw_paths(1))[0].mean())
-    gradient, query = (middle - start) / len(trial), (time.perf_counter() - middle) / len(trial)
 
     firsts = [(plan.untargeted[0], 1), *((first, RIVALS) for first in plan.targeted[:1])]
     steps = _LATER_ROUNDS * sum(first.steps * model.draws(first.draws) * runs for first, runs in firsts)
@@ -105,7 +104,7 @@ def _attack_seconds(model: ModelUnderTest, job: Job, pace: Pace) -> float:
         steps += 2 * _expected_length(plan.rounding.steps)
         queries += _expected_length(plan.rounding.queries)
     standing = pace.accuracy / 2 if options.terms.eps is None else survivors
-    return gradient * (10 * pace.accuracy + steps * standing) + query * queries * standing
+    return gradient * (10 * pace.accuracy + steps * standing) + pace.seconds_an_image * queries * standing
 
 
 def _expected_length(rounds: Rounds) -> float:

@@ -161,7 +161,9 @@ def audit(
 
 def _judge(name: str | None, machine: Machine, *, of_a_bundle: bool) -> type[Backend]:
     """Find the backend for a third-party file: by default the CPU, which a device such as a Jetson may lack."""
-    usual = None if of_a_bundle or (machine.command and machine.backends[CpuEngine.name].obstacle()) else CpuEngine.name
+    usual = (
+        None if of_a_bundle or (machine.is_device and machine.backends[CpuEngine.name].obstacle()) else CpuEngine.name
+    )
     return named_backend(name, machine) or find_backend(usual, machine)
 
 

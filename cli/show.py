@@ -139,7 +139,7 @@ def _findings(result: "AuditResult") -> None:
 
 def shipped(result: "ShipResult") -> None:
     search, checks = result.search, _columns(result.search.reference)
-    simulated = ", simulated on the CPU" if result.simulated else ", on the device" * bool(result.on)
+    simulated = ", simulated on the CPU" if result.simulated else ", on the device" * result.on_device
     attacked = " under a short attack" * ("adversarial" in search.reference)
     say(f"The search: {search.images:,} held-out training images{attacked}{simulated}", "")
     table = _table("variant", *checks.values(), "latency", "speed", "size", "outcome")
@@ -166,7 +166,7 @@ def shipped(result: "ShipResult") -> None:
     if result.simulated:
         say("The target does not run here, so nothing was timed or audited. This does both, and the faster is served:")
         say(*(f"  {printable(command)}" for command in result.commands))
-    elif result.on:
+    elif result.on_device:
         say(printable(f"Copy {result.bundle} to the device."))
     title = f"Kept {' and '.join(result.kept or [result.variant])}" if result.simulated else f"Shipped {result.variant}"
     _conclusion(result.audit, title, result.verdict)

@@ -73,8 +73,7 @@ class ShipResult(Record):
     variant: str
     simulated: bool
     """Whether the CPU stood in for the target, so that nothing was audited."""
-    on: str | None = None
-    """The command that reached the device, if the engines ran on one."""
+    on_device: bool = False
     kept: tuple[str, ...] = ()
     """The bundle's variants besides `reference` and `fp32`."""
     bundle: Path

@@ -223,7 +223,7 @@ class _Ship:
             verdict=verdict or "inconclusive",
             variant=variant,
             simulated=self.simulated,
-            on=self.machine.command,
+            on_device=self.machine.is_device,
             kept=tuple(each.name for each in self.finalists),
             bundle=self.out,
             report=self.report,
@@ -278,7 +278,7 @@ def _targets(name: str | None, machine: Machine, limits: Limits, *, random: bool
     placed = {target.name: replace(target, backend=machine.backends[target.name]) for target in wanted}
     able = [placed[each] for each in machine.backends if each in placed and not placed[each].backend.obstacle()]
     if simulated := not able:
-        if machine.command:
+        if machine.is_device:
             find_backend(name, machine)  # It raises, with the cause.
         able = list(placed.values())
         if limits.max_latency:

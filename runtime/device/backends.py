@@ -35,7 +35,7 @@ def connected(on: str | Machine | None, remark: Remark = unheard) -> Iterator[Ma
         link.greet()
         device = _Device(link)
         backends = {name: device.counterpart_of(backend) for name, backend in BACKENDS.items()}
-        yield Machine(backends, {"EDGEPROOF_BACKEND": device.described(None)["usual"] or ""}, on)
+        yield Machine(backends, {"EDGEPROOF_BACKEND": device.described(None)["usual"] or ""}, is_device=True)
 
 
 class _Device:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from ..errors import InputError, LinkError, RequirementError, describe
 from ..progress import Remark
@@ -23,7 +23,7 @@ _UPGRADE = "install this release of edgeproof on both machines"
 class Link:
     def __init__(self, command: str, remark: Remark) -> None:
         """Run `edgeproof worker` behind `command`, which no shell of this machine reads."""
-        self.command, self.remark, self._failure, self._has_answered = command, remark, None, False
+        self.remark, self._failure, self._has_answered = remark, None, False
         try:
             words = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
         except ValueError as error:
@@ -37,7 +37,7 @@ class Link:
             raise LinkError(f"--on cannot run {words[0]}: {error.strerror}") from error
         assert process.stdin and process.stdout and process.stderr
         self._channel, self._complaints = Channel(process.stdout, process.stdin), deque[bytes](maxlen=20)
-        self._listener = threading.Thread(target=self._complaints.extend, args=[process.stderr], daemon=True)
+        self._listener = threading.Thread(target=self._listen, args=[process.stderr], daemon=True)
         self._listener.start()
 
     def greet(self) -> None:
@@ -88,13 +88,17 @@ class Link:
                 return self._process.wait(_EXIT_SECONDS)
         return self._process.wait()
 
+    def _listen(self, errors: IO[bytes]) -> None:
+        with errors:
+            self._complaints.extend(errors)
+
     def _failed(self, cause: str) -> LinkError:
-        self._failure = LinkError(f"cannot use the device behind `{self.command}`: {cause}")
+        self._failure = LinkError(f"cannot use the device: {cause}")
         return self._failure
 
     def _why_it_did_not_start(self) -> str:
         code, words = self.close(), self._last_words()
-        if "No such command" in words:
+        if any(b"No such command" in line for line in list(self._complaints)):
             return f"it has an older edgeproof, with no worker: {_UPGRADE}"
         if code == _NOT_FOUND or "executable file not found" in words:
             return (

@@ -31,8 +31,7 @@ class Machine:
 
     backends: Mapping[str, type[Backend]]
     environment: Mapping[str, str]
-    command: str | None = None
-    """That which reaches it, if it is a device."""
+    is_device: bool = False
 
     @property
     def usual(self) -> str | None:
@@ -41,7 +40,7 @@ class Machine:
 
     @property
     def place(self) -> str:
-        return "on the device" if self.command else "here"
+        return "on the device" if self.is_device else "here"
 
 
 HERE = Machine(BACKENDS, os.environ)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..graph import Builder, Operand, constant, fold_batch_norms, pool_first, rewrite, with_shapes
+from ..graph import Builder, Operand, constant, fold_batch_norms, made_by, pool_first, rewrite, with_shapes
 from .layers import has_weights
+from .placement import merged
 from .samples import Samples, largest_values
+from .statistics import Floats
 
 # Left out are those that sum many values or their squares, such as norms and global pools: a CPU hides their
 # overflow by computing in FP32, and a GPU does not.
@@ -16,13 +18,19 @@ _HALVED = {
     *("HardSigmoid", "HardSwish", "LeakyRelu", "MatMul", "MaxPool", "Mul", "Pad", "Relu", "Reshape", "Sigmoid"),
     *("Slice", "Squeeze", "Sub", "Tanh", "Transpose", "Unsqueeze"),
 }
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
 # An eighth of FP16's largest number: room for images unlike those measured.
 _SAFE_MAGNITUDE = 8192
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+# TensorRT multiplies a dense layer's two scales in FP16. Below this, the product has fewer bits than the weights.
+_SMALLEST_PRODUCT = _SMALLEST_NORMAL / 8
 
 
 def to_fp16(model: ir.Model, samples: Samples) -> ir.Model:
-    """Run in FP16 whatever stays well inside its range on `samples`. The graph's input and output stay FP32."""
+    """Run in FP16 whatever stays well inside its range on `samples`. The graph's input and output stay FP32.
+
+    No scale of an INT8 graph changes: a layer whose scales FP16 does not hold exactly stays FP32.
+    """
     graph = (model := with_shapes(fold_batch_norms(model))).graph
     values = ir.convenience.create_value_mapping(graph)
     floats = {name: constant(value) for name, value in values.items() if value.dtype == ir.DataType.FLOAT}
@@ -32,6 +40,17 @@ def to_fp16(model: ir.Model, samples: Samples) -> ir.Model:
     # The final layer and what follows it, so that two close logits do not become a tie.
     start = max((i for i, node in enumerate(graph) if node.op_type in ("Conv", "Gemm", "MatMul")), default=0)
     last, halves = {node.name for node in list(graph)[start:]}, set[ir.Value]()
+
+    def fits(node: ir.Node) -> bool:
+        floating = node.op_type in _QDQ or (node.op_type in _HALVED and node.outputs[0].name in peaks)
+        sizes = [peaks[value.name] for value in (*node.inputs, node.outputs[0]) if value and value.name in peaks]
+        if node.op_type in ("Conv", "Gemm") and made_by(node.inputs[1], "DequantizeLinear"):
+            # Its bias may be only a tiny correction to its rounding, and so is judged with its output.
+            sizes[2:] = [max(sizes[2:], default=0)]
+        in_range = all(size == 0 or _SMALLEST_NORMAL < size < _SAFE_MAGNITUDE for size in sizes)
+        return floating and in_range and node.name not in last and _scales_fit(node)
+
+    halved = {node.name for group in _of_one_type(graph) if all(map(fits, group)) for node in group}
 
     def cast(new: Builder, value: ir.Value | None, half: bool) -> Operand:
         if value is None or value.name not in peaks or (value in halves) == half:
@@ -43,14 +62,42 @@ def to_fp16(model: ir.Model, samples: Samples) -> ir.Model:
     def rule(new: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
         if node.op_type == "Shape":
             return None
-        sizes = [peaks[value.name] for value in (*node.inputs, node.outputs[0]) if value and value.name in peaks]
-        fits = all(size == 0 or _SMALLEST_NORMAL < size < _SAFE_MAGNITUDE for size in sizes)
-        half = fits and node.op_type in _HALVED and node.outputs[0].name in peaks and node.name not in last
+        half = node.name in halved
         outputs = new.copy(node, *(cast(new, value, half) for value in node.inputs))
         halves.update(outputs if half else ())
         return outputs
 
     return rewrite(model, rule)
+
+
+def half_scales(scales: Floats | np.float32) -> Floats:
+    """Round each scale to the nearest FP16 number, but leave any that is too small or too large for FP16."""
+    nearest = np.clip(scales, _SMALLEST_NORMAL, _SAFE_MAGNITUDE)
+    return np.where(nearest == scales, nearest.astype(np.float16), scales).astype(np.float32)
+
+
+def _scales_fit(node: ir.Node) -> bool:
+    """Whether FP16 holds the scales of a Q/DQ node, or the products of those that an INT8 dense layer reads."""
+    if node.op_type in _QDQ:
+        scales = np.asarray(constant(node.inputs[1]))
+        return np.array_equal(scales, scales.clip(_SMALLEST_NORMAL, _SAFE_MAGNITUDE).astype(np.float16))
+    sources = [source for value in node.inputs[:2] if (source := made_by(value, "DequantizeLinear"))]
+    if node.op_type not in ("Gemm", "MatMul") or len(sources) < 2:
+        return True
+    first, second = (np.asarray(constant(source.inputs[1])).min() for source in sources)
+    return first * second >= _SMALLEST_PRODUCT
+
+
+def _of_one_type(graph: ir.Graph) -> list[set[ir.Node]]:
+    """All nodes, in groups that no Cast may divide: an INT8 layer, its Q/DQ nodes, and the Relu that it takes in."""
+    groups = [{node} for node in graph]
+    for node in (node for node in graph if node.op_type in _QDQ):
+        readers = [reader for reader in node.outputs[0].consumers() if reader.op_type != "Shape"]
+        after = (each for reader in readers for each in reader.outputs[0].consumers())
+        groups.append({node, *readers, *(each for each in after if each.op_type in ("Relu", "Clip"))})
+        if (picker := made_by(node.inputs[0], "Gather")) and constant(picker.inputs[0]) is not None:
+            groups.append({node, picker})
+    return merged(groups)
 
 
 def to_bf16(model: ir.Model) -> ir.Model:

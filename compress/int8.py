@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ..graph import constant, fold_batch_norms, pool_first, pools_as_convs, with_shapes
 from ..runtime.manifest import Tuning
 from .equalise import equalise
+from .half import half_scales
 from .layers import input_name, integer_layers, layer_blocks, multiplications
 from .placement import Placement, Scheme, place, roundable
 from .qdq import write_qdq
@@ -31,7 +32,8 @@ class Quantizer:
         grids: dict[str, Grid] = {}
         for names in placement.sharing:
             shared, signed = [tensors[name] for name in sorted(names)], names <= placement.signed
-            grids |= dict.fromkeys(names, choose_grid(shared, signed=signed, clipped=tuning.clipping != "minmax"))
+            scale, zero = choose_grid(shared, signed=signed, clipped=tuning.clipping != "minmax")
+            grids |= dict.fromkeys(names, (np.float32(half_scales(scale)) if scheme.half else scale, zero))
         return write_qdq(model, placement, grids, self._weights(model, placement, grids, factors))
 
     def most_harmful(self, scheme: Scheme) -> list[int]:
@@ -73,13 +75,13 @@ class Quantizer:
         for node in model.graph:
             if node.name in placement.layers and constant(node.inputs[1]) is not None:
                 sharers.setdefault((node.inputs[1], id(self._statistics.layers.get(node.name))), []).append(node)
-        found = {}
+        found, scheme = {}, placement.scheme
         for layers in sharers.values():
             # A channel whose weights have decayed to nothing must still fit its bias into int32.
             steps = {node: grids[input_name(node)][0] for node in layers if len(node.inputs) > 2}
             first, biases = layers[0], [abs(np.asarray(constant(n.inputs[2]))) / step for n, step in steps.items()]
             least = np.max(biases or [np.float32(0)], axis=0) / _LARGEST_BIAS
             patches, divisors = self._statistics.layers.get(first.name), factors.get(input_name(first))
-            rounded = round_weights(first, patches, divisors, least, in_pairs=not placement.scheme.signed)
+            rounded = round_weights(first, patches, divisors, least, in_pairs=not scheme.signed, half=scheme.half)
             found |= dict.fromkeys((layer.name for layer in layers), rounded)
         return found

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from ..graph import Builder, constant, downstream, made_by, rewrite, with_shapes
 from .channels import width
 
+_T = TypeVar("_T")
 _Reads = dict[ir.Node, Sequence[ir.Value | None]]
 """For each node that runs on integers, the activations that it takes so."""
 
@@ -24,6 +26,10 @@ class Scheme:
     """Whether a convolution must write integers too, and take an int32 bias. Otherwise it fuses what follows it."""
     rounds_shortcuts: bool = False
     """Whether a residual Add is fused into its convolution only if its other input is rounded."""
+    rounds_scores: bool = True
+    """Whether attention multiplies its queries and keys as integers, although it applies the result in float."""
+    half: bool = False
+    """Whether the graph is meant for `to_fp16`, and so needs scales that FP16 holds exactly."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ def roundable(graph: ir.Graph, layers: Collection[ir.Node]) -> set[str]:
 
 def place(model: ir.Model, layers: Collection[ir.Node], scheme: Scheme) -> Placement:
     """Choose the tensors to round so that `layers` run on integers under `scheme`. `model` must have its shapes."""
-    graph, scores = model.graph, attention_scores(model.graph)
+    graph, scores = model.graph, attention_scores(model.graph) if scheme.rounds_scores else []
     reads: _Reads = {node: node.inputs[: 2 if node in scores else 1] for node in (*layers, *scores)}
     written = _integer_region(graph, reads) if scheme.rounds_outputs else set[ir.Value]()
     reads |= _shortcuts(graph, reads) if scheme.rounds_shortcuts else {}
@@ -89,7 +95,7 @@ def place(model: ir.Model, layers: Collection[ir.Node], scheme: Scheme) -> Place
         layers={node.name for node in layers},
         fused={node.name for node in (*reads, *(value.producer() for value in written)) if node},
         rounded=rounded,
-        sharing=_merged(sharing),
+        sharing=merged(sharing),
         signed=set(rounded if scheme.signed else symmetric),
     )
 
@@ -145,9 +151,10 @@ def _reading_copies(new: Builder, node: ir.Node, names: dict[str | None, str]) -
     return new.copy(node, *(value and copies.get(value, value) for value in node.inputs)) if copies else None
 
 
-def _merged(groups: Sequence[set[str]]) -> list[set[str]]:
-    of: dict[str, set[str]] = {}
+def merged(groups: Sequence[set[_T]]) -> list[set[_T]]:
+    """Join the groups that have a member in common."""
+    of: dict[_T, set[_T]] = {}
     for group in groups:
-        merged = group.union(*(of.get(name, ()) for name in group))
-        of |= dict.fromkeys(merged, merged)
+        joined = group.union(*(of.get(member, ()) for member in group))
+        of |= dict.fromkeys(joined, joined)
     return list({id(group): group for group in of.values()}.values())

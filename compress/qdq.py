@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..graph import Builder, Operand, constant, rewrite
+from ..graph import Builder, Operand, constant, made_by, rewrite
+from .half import half_scales
 from .layers import input_name, output_axis, weight_options
 from .placement import Placement
 from .ranges import SMALLEST_RANGE, Grid
@@ -27,7 +28,7 @@ def write_qdq(
         if node.name in weights:
             inputs[1:] = _parameters(new, node, weights[node.name], grids[first][0] if strict else None)
         elif node.name in placement.layers:
-            inputs[1] = _picked_weights(new, node)
+            inputs[1] = _picked_weights(new, node, half=placement.scheme.half)
         elif strict and first in grids and weight_options(node) is not None:
             # Right behind DequantizeLinear, ONNX Runtime would quantize the layer's weights by itself.
             inputs[0] = new.add("Sum", inputs[0])
@@ -59,11 +60,17 @@ def _parameters(new: Builder, layer: ir.Node, weights: IntegerWeights, x_scale: 
     return [weight, _dequantized(new, np.rint(bias / scales).astype(np.int32), scales, 0)]
 
 
-def _picked_weights(new: Builder, layer: ir.Node) -> ir.Value:
+def _picked_weights(new: Builder, layer: ir.Node, *, half: bool) -> ir.Value:
     """They are rounded in the graph, to scales that suit whichever is picked."""
-    sizes = np.abs(np.moveaxis(np.asarray(weight_options(layer)), 1 + output_axis(layer), 0))
+    picked, options, axis = layer.inputs[1], np.asarray(weight_options(layer)), output_axis(layer)
+    sizes = np.abs(np.moveaxis(options, 1 + axis, 0))
     scales = sizes.reshape(len(sizes), -1).max(axis=1).clip(SMALLEST_RANGE) / LEVELS
-    return _round_trip(new, layer.inputs[1], (scales, np.zeros(len(scales), np.int8)), axis=output_axis(layer))
+    if half and (gather := made_by(picked, "Gather")):
+        # They are stored on their grid, since storing one as FP16 could otherwise take it over to the next level.
+        scales = half_scales(scales)
+        steps = scales.reshape(-1, *[1] * (options.ndim - 2 - axis))
+        picked = new.add("Gather", np.rint(options / steps) * steps, gather.inputs[1])
+    return _round_trip(new, picked, (scales, np.zeros(len(scales), np.int8)), axis=axis)
 
 
 def _pin_channels_last(new: Builder, x: Operand) -> ir.Value:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..graph import constant, made_by
+from .half import half_scales
 from .layers import groups_of, is_depthwise, output_axis
 from .ranges import SMALLEST_RANGE
 from .statistics import Floats, Patches
@@ -34,18 +35,25 @@ class IntegerWeights:
 
 
 def round_weights(
-    layer: ir.Node, patches: Patches | None, factors: Floats | None, least: Floats, *, in_pairs: bool
+    layer: ir.Node,
+    patches: Patches | None,
+    factors: Floats | None,
+    least: Floats,
+    *,
+    in_pairs: bool,
+    half: bool = False,
 ) -> IntegerWeights:
     """Round the layer's weights to integers, with no scale below `least`.
 
     `patches` were measured before the layer's input was divided by `factors`.
-    `in_pairs` keeps the sum of two neighbours small enough for any processor.
+    `in_pairs` keeps the sum of two neighbours small enough for any processor. `half` prefers scales that FP16 holds.
     """
     weight = np.moveaxis(np.asarray(constant(layer.inputs[1])), output_axis(layer), 0)
     rows, in_pairs = weight.reshape(len(weight), -1), in_pairs and not is_depthwise(layer)
     scales = np.maximum(np.maximum(np.abs(rows).max(axis=1), np.float32(SMALLEST_RANGE)) / LEVELS, least)
     for first, second in _neighbours(_channels_last(weight), weight.shape[1]) if in_pairs else ():
         scales = np.maximum(scales, np.abs(first + second).max(axis=1, initial=0) / _LARGEST_PAIR)
+    scales = half_scales(scales) if half else scales
     exact = rows / scales[:, None]
     mean = torch.zeros(groups_of(layer) * rows.shape[1])
     if patches:

@@ -96,6 +96,6 @@ def _tapped(model: ir.Model, samples: Samples, names: Sequence[str], *ops: str, 
     model.graph.outputs.extend(taps)
     for tap in taps:
         tap.dtype = ir.DataType.FLOAT
-    session = open_session(to_bytes(model))
+    session = open_session(to_bytes(model), simulated=True)
     for images, path in samples.batches(model):
         yield session.run([tap.name for tap in taps], {"images": images} | ({} if path is None else {"path": path}))

@@ -1,6 +1,6 @@
 """Which graphs a bundle gets, and the rewrites that make each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -60,10 +60,13 @@ def plan_variants(
 
 
 class Rounder:
-    """Makes the variants of one float graph, which it measures on `samples` at most once for INT8."""
+    """Makes the variants of one float graph, which it measures on `samples` at most once for INT8.
 
-    def __init__(self, model: ir.Model, samples: Samples) -> None:
-        self._model, self._samples = model, samples
+    `harder` gives other samples on which to find what FP16 cannot hold, if those for INT8 are too mild for that.
+    """
+
+    def __init__(self, model: ir.Model, samples: Samples, harder: Callable[[], Samples] | None = None) -> None:
+        self._model, self._samples, self._for_fp16 = model, samples, harder or (lambda: samples)
 
     @cached_property
     def quantizer(self) -> Quantizer:
@@ -72,7 +75,10 @@ class Rounder:
     def make(self, plan: VariantPlan, tuning: Tuning | None = None) -> ir.Model:
         if plan.target is None:
             return self._model
-        if plan.precision == "int8":
-            return plan.target.respell(self.quantizer.quantize(plan.target.scheme, tuning or Tuning()))
-        halved = to_bf16(self._model) if plan.precision == "bf16" else to_fp16(self._model, self._samples)
-        return plan.target.respell(halved)
+        respell, scheme = plan.target.respell, plan.target.scheme
+        if plan.precision == "bf16":
+            return respell(to_bf16(self._model))
+        if plan.precision == "fp16":
+            return to_fp16(respell(self._model), self._for_fp16())
+        rounded = respell(self.quantizer.quantize(scheme, tuning or Tuning()))
+        return to_fp16(rounded, self._for_fp16()) if scheme.half else rounded

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...compress import Scheme
+from ...graph import project_by_token, scale_queries_only
 from ...runtime.engines import Backend, CpuEngine, OpenVinoEngine, TensorRtEngine
 from ...runtime.errors import check_choices
 from ...runtime.schema import Precision
@@ -22,7 +23,7 @@ class Target:
     scheme: Scheme
     on_request: tuple[Precision, ...] = ()
     respell: Callable[[ir.Model], ir.Model] = lambda model: model
-    """The last change to each of its variants."""
+    """The last change to each of its variants, but for the change to FP16."""
     gathers_weights: bool = False
     """Whether each step of a random path should gather its weights, rather than branch to constant ones."""
     records_probes: bool = False
@@ -45,7 +46,9 @@ TENSORRT = Target(
     TensorRtEngine,
     "TensorRT",
     ("fp16", "int8"),
-    Scheme(signed=True, rounds_shortcuts=True),
+    # It fuses attention only if both of its products have one precision.
+    Scheme(signed=True, rounds_shortcuts=True, rounds_scores=False, half=True),
+    respell=lambda model: project_by_token(scale_queries_only(model)),
     gathers_weights=True,
     problems=lint_for_tensorrt,
 )

@@ -9,14 +9,16 @@ from ...graph import CONTROL_FLOW, RANDOM, constant, made_by
 
 _FUSED = ("QLinear", "QGemm", "DynamicQuantize", "ConvInteger", "MatMulInteger")
 _TOO_NEW = {"GroupNormalization": 21, "Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23, "Swish": 24}
+_FP16_SCALES = 19
+_SMALLEST_NORMAL = np.finfo(np.float16).smallest_normal
 
 
 def lint_for_tensorrt(model: ir.Model) -> list[str]:
     """List each problem that TensorRT would have with the graph, and the node that has the problem."""
-    problems = []
+    problems, opset = [], model.opset_imports[""]
     for node in model.graph:
-        found = list(_operator_problems(node, model.opset_imports[""]))
-        found += _grid_problems(node) if node.op_type in ("QuantizeLinear", "DequantizeLinear") else ()
+        found = list(_operator_problems(node, opset))
+        found += _grid_problems(node, opset) if node.op_type in ("QuantizeLinear", "DequantizeLinear") else ()
         problems += [f"the {node.op_type} node {node.name} {problem}" for problem in found]
     return problems
 
@@ -34,7 +36,7 @@ def _operator_problems(node: ir.Node, opset: int) -> Iterator[str]:
         yield "is newer than TensorRT 10.3: export at opset 20 or lower"
 
 
-def _grid_problems(node: ir.Node) -> Iterator[str]:
+def _grid_problems(node: ir.Node, opset: int) -> Iterator[str]:
     values, scales, zero = map(constant, [*node.inputs, None][:3])
     if scales is None:
         yield "has a scale that is not a constant"
@@ -53,6 +55,10 @@ def _grid_problems(node: ir.Node) -> Iterator[str]:
         yield "is uint8, which TensorRT would read as int8"
     if not (np.isfinite(scales) & (scales > 0)).all():
         yield "has a scale that is not positive"
+    elif scales.dtype == np.float16 and opset < _FP16_SCALES:
+        yield f"has an FP16 scale, which needs opset {_FP16_SCALES}"
+    elif scales.dtype == np.float16 and scales.min() < _SMALLEST_NORMAL and not _is_weight(node.inputs[0]):
+        yield "rounds an activation with a scale that is too small for FP16: keep it FP32"
     if scales.size > 1 and not _is_weight(node.inputs[0]):
         yield "quantizes an activation per channel, which leaves its layer in float"
     elif scales.size > 1:

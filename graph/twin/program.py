@@ -12,6 +12,7 @@ from ...runtime.errors import InputError, describe
 from ..build import Builder, rewrite
 from ..walk import attributes, constant, downstream, made_by, operands, operator, upstream
 from .grid import on_a_grid
+from .halves import with_stored_halves
 from .operators import OPERATORS, Operator
 from .operators.arguments import as_tensor
 from .operators.quantized import round_trip
@@ -38,7 +39,7 @@ class Program:
 
     def __init__(self, model: ir.Model, name: str, device: torch.device, varying: Collection[str] = ()) -> None:
         self._name, self._device, self._opset = name, device, model.opset_imports[""]
-        model = rewrite(model, partial(_join, varying))
+        model = rewrite(with_stored_halves(model), partial(_join, varying))
         graph, nodes = model.graph, list(model.graph.all_nodes())
         self._functions = {node: self._bound(node) for node in nodes if operator(node) != "If"}
         self._inputs = {value.name: value for value in (*graph.inputs, *graph.initializers.values())}

@@ -19,6 +19,7 @@ _LEARNED = {
     "InstanceNormalization": (1, 2),
 }
 _LARGEST_BIAS = 2**30
+_HALF = torch.finfo(torch.float16)
 
 
 class Weights(nn.Module):
@@ -26,6 +27,7 @@ class Weights(nn.Module):
 
     Each parameter starts at zero, and is a change as a share of its tensor's size, so one learning rate suits all.
     Integer weights stay whole and within the range that they had. An int32 bias keeps the scale that its kernel needs.
+    An FP16 constant takes only values that FP16 holds, and such a scale never becomes subnormal.
     """
 
     def __init__(self, model: ir.Model, device: torch.device) -> None:
@@ -35,18 +37,21 @@ class Weights(nn.Module):
         self._sizes: dict[str, float] = {}
         self._scales: set[str] = set()
         self._limits: dict[str, int] = {}
+        self._halves: set[str] = set()
         for name, value in model.graph.initializers.items():
             array, uses = constant(value), value.uses()
-            if array is None or array.dtype not in (np.float32, np.int8, np.int32) or not array.size:
+            if array is None or array.dtype not in (np.float32, np.float16, np.int8, np.int32) or not array.size:
                 continue
             if all(node.op_type.endswith("uantizeLinear") and index == 1 for node, index in uses):
                 self._scales.add(name)
             elif _is_structure(array) or not all(at in _LEARNED.get(n.op_type, ()) for n, at in uses):
                 continue
-            elif array.dtype != np.float32:
+            elif array.dtype.kind == "i":
                 if any(node.op_type != "DequantizeLinear" for node, _ in uses):
                     continue
                 self._limits[name] = min(int(np.abs(array.astype(np.int64)).max()), np.iinfo(array.dtype).max)
+            if array.dtype == np.float16:
+                self._halves.add(name)
             self._first[name] = torch.tensor(array, dtype=torch.float32, device=device)
             self._sizes[name] = float(np.sqrt(np.mean(np.square(array, dtype=np.float32))))
         self._biases = [names for names in _integer_biases(model) if self._scales.issuperset(names[1:])]
@@ -68,6 +73,9 @@ class Weights(nn.Module):
                 values[bias], limits[bias] = values[bias] * (self._first[scale] / values[scale]), _LARGEST_BIAS
         for name, limit in limits.items():
             values[name] = straight_through(values[name].round().clamp(-limit, limit), values[name])
+        for name in self._halves:
+            held = values[name].clamp(_HALF.smallest_normal if name in self._scales else _HALF.min, _HALF.max)
+            values[name] = straight_through(held.half().float(), values[name])
         return values
 
     @torch.no_grad()

@@ -13,8 +13,8 @@ f32, i8 = np.float32, np.int8
 WEIGHT = np.ones((3, 3, 1, 1), i8)
 
 
-def conv(grid=None, axis=0, bias=False):
-    graph, grid = Sketch(InputShape(channels=3, height=1, width=1), 3), grid or (f32(0.1), i8(0))
+def conv(grid=None, axis=0, bias=False, opset=19):
+    graph, grid = Sketch(InputShape(channels=3, height=1, width=1), 3, opset=opset), grid or (f32(0.1), i8(0))
     x = graph.add("DequantizeLinear", graph.add("QuantizeLinear", graph.images, *grid), *grid)
     weight = graph.add("DequantizeLinear", WEIGHT, f32([1, 2, 3]), i8([0] * 3), axis=axis)
     biases = [graph.add("DequantizeLinear", np.int32([1, 2, 3]), f32(1))] if bias else []
@@ -30,6 +30,8 @@ def conv(grid=None, axis=0, bias=False):
         ({"grid": (f32(0.1),)}, "QuantizeLinear_0 is uint8"),
         ({"grid": (f32(-0.1), i8(0))}, "QuantizeLinear_0 has a scale that is not positive"),
         ({"grid": (f32([1, 2, 3]), i8([0] * 3))}, "QuantizeLinear_0 quantizes an activation per channel"),
+        ({"grid": (np.float16(1e-6), i8(0))}, "QuantizeLinear_0 rounds an activation with a scale that is too small"),
+        ({"grid": (np.float16(0.1), i8(0)), "opset": 18}, "QuantizeLinear_0 has an FP16 scale, which needs opset 19"),
         ({"axis": 1}, "DequantizeLinear_2 has its scales along axis 1"),
         ({"bias": True}, "DequantizeLinear_3 holds an int32 bias"),
     ],

@@ -6,7 +6,9 @@ from collections import Counter
 
 import onnx
 import pytest
+import torch
 import zoo
+from torch import nn
 
 from edgeproof.export import export, lint_for_tensorrt
 from edgeproof.graph import from_bytes
@@ -58,7 +60,7 @@ def test_every_tensorrt_variant_builds_and_keeps_its_precision(model_name, untra
         "reference": {("Float", "Float"): total},
         "fp32": {("Float", "Float"): total},
         "fp16-tensorrt": {("Half", "Half"): total},
-        "int8-tensorrt": {("Int8", "Int8"): total - 1, ("Float", "Float"): 1},
+        "int8-tensorrt": {("Int8", "Int8"): total - 1, ("Half", "Half"): 1},
     }
 
 
@@ -71,7 +73,7 @@ def test_other_paths_and_steps_build_and_stay_int8(options, untrained, npz, samp
         built = convolution_types(bundle.graph_file(name), log)
         total = sum(node.op_type == "Conv" for node in onnx.load(bundle.graph_file(name)).graph.node)
         if variant.precision == "int8":
-            assert built == {("Int8", "Int8"): total - 1, ("Float", "Float"): 1}
+            assert built == {("Int8", "Int8"): total - 1, ("Half", "Half"): 1}
         else:
             assert set(built) == {("Half", "Half") if variant.precision == "fp16" else ("Float", "Float")}
 
@@ -90,3 +92,35 @@ def test_a_third_party_models_variants_build(name, npz, sample, tmp_path, log):
     for variant, kind in [("fp16-tensorrt", "Half"), ("int8-tensorrt", "Int8")]:
         convolution_types(bundle / f"{variant}.onnx", log)
         assert any(f"Datatype: {kind}" in line for line in log if "LayerType" in line)
+
+
+class Attention(nn.Module):
+    """One block, with heads of a size that the fused kernel takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.norm = nn.Conv2d(3, 128, 4, 4), nn.LayerNorm(128)
+        self.qkv, self.out, self.head = nn.Linear(128, 384), nn.Linear(128, 128), nn.Linear(128, 5)
+
+    def forward(self, x):
+        x = self.patches(x).flatten(2).transpose(1, 2)
+        heads = self.qkv(self.norm(x)).reshape(-1, 49, 3, 2, 64).permute(2, 0, 3, 1, 4).unbind(0)
+        x = x + self.out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(-1, 49, 128))
+        return self.head(x.mean(1))
+
+
+def test_attention_is_one_kernel_with_at_most_one_more_between_it_and_its_layers(npz, sample, tmp_path, log):
+    torch.manual_seed(0)
+    data = npz(sample.train.items[:40])
+    bundle = export(Attention().eval(), out=tmp_path / "b", data=data, crop=28, targets=["tensorrt"]).bundle
+    for variant, kind in [("fp16-tensorrt", "Half"), ("int8-tensorrt", "Int8")]:
+        convolution_types(bundle / f"{variant}.onnx", log)
+        kernels = [line for line in log if "LayerType: " in line]
+        (fused,) = (index for index, line in enumerate(kernels) if "_mha_" in line.partition("LayerType")[0])
+        dense = [index for index, line in enumerate(kernels) if re.search("LayerType: (gemm|runtime_fusion)", line)]
+        assert fused - 2 <= dense[0] and dense[1] == fused + 1
+        assert [re.findall(r"Datatype: (\w+)", kernels[i])[0] for i in (dense[0], fused, dense[1])] == [
+            kind,
+            "Half",
+            kind,
+        ]

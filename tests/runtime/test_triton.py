@@ -41,11 +41,12 @@ def test_the_config_fits_tritons_schema_and_the_graph(bundles, sample, tmp_path,
 def for_tensorrt(tmp_path, npz, sample):
     """Writes a repository's model from convolutions with biases. Export needs labels that it gets right."""
 
-    def write(batch=None):
+    def write(batch=None, dead=0):
         rng, graph = np.random.default_rng(0), Sketch(InputShape(channels=1, height=28, width=20), 10, batch=batch)
         x = graph.images
         for shape in [(16, 1, 3, 3), (16, 16, 3, 3), (10, 16, 3, 3)]:
             weight, bias = (np.float32(rng.normal(0, 0.2, size)) for size in (shape, shape[0]))
+            weight[:dead] = 0
             x = graph.add("Relu", graph.add("Conv", x, weight, bias))
         graph.output = graph.add("Flatten", graph.add("GlobalAveragePool", x))
         if batch:  # A constant with a row for each image keeps export from freeing the batch size.
@@ -69,7 +70,7 @@ def test_tensorrt_gets_a_profile_for_every_batch_that_triton_can_gather(for_tens
 
 
 def test_tritons_onnx_runtime_hands_tensorrt_a_graph_that_it_accepts(for_tensorrt, tmp_path):
-    model = for_tensorrt()
+    model = for_tensorrt(dead=1)  # A dead channel keeps its layer FP32, and those are the layers at risk.
 
     def problems(level):
         open_model(model / "1/model.onnx", level, optimized=tmp_path / "optimized.onnx")
@@ -77,6 +78,16 @@ def test_tritons_onnx_runtime_hands_tensorrt_a_graph_that_it_accepts(for_tensorr
 
     assert "int32" in " ".join(problems(-1)).lower(), "its basic passes no longer harm this graph"
     assert problems(config_of(model).optimization.graph.level) == []
+
+
+def test_tritons_onnx_runtime_hands_tensorrt_the_fp16_layers_as_they_are(for_tensorrt, tmp_path):
+    def operators(file):
+        """Without casts, which the CPU provider adds only after TensorRT would have taken the graph."""
+        return sorted(node.op_type for node in from_bytes(file.read_bytes()).graph if node.op_type != "Cast")
+
+    model = for_tensorrt()
+    open_model(model / "1/model.onnx", config_of(model).optimization.graph.level, optimized=tmp_path / "optimized.onnx")
+    assert operators(tmp_path / "optimized.onnx") == operators(model / "1/model.onnx")
 
 
 def test_it_replaces_only_its_own_files_and_only_when_forced(bundles, tmp_path):

@@ -7,7 +7,7 @@ from .metadata import described, recorded_shape
 from .model_file import ModelFile
 from .original import GivenModel, Original, as_path, is_third_party, read_original, read_pair
 from .passes.adopt import CONTROL_FLOW, RANDOM, adopt
-from .passes.attention import project_by_token, scale_queries_only
+from .passes.attention import project_by_token, scale_queries_only, without_idle_masks
 from .passes.branches import as_branches
 from .passes.gates import clip_hard_sigmoids
 from .passes.norms import fold_batch_norms, group_norms_as_pools
@@ -24,4 +24,5 @@ __all__ = [
     "group_norms_as_pools", "has_bfloat16", "is_third_party", "made_by", "pool_first", "pools_as_convs",
     "project_by_token", "read_original", "read_pair", "recorded_shape", "resizes_as_products", "rewrite",
     "scale_queries_only", "stated", "sweep", "to_bytes", "twin_batch", "upstream", "with_shapes",
+    "without_idle_masks",
 ]  # fmt: skip

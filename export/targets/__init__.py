@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...compress import Scheme
-from ...graph import project_by_token, scale_queries_only
+from ...graph import project_by_token, scale_queries_only, without_idle_masks
 from ...runtime.engines import Backend, CpuEngine, OpenVinoEngine, TensorRtEngine
 from ...runtime.errors import check_choices
 from ...runtime.schema import Precision
@@ -48,7 +48,7 @@ TENSORRT = Target(
     ("fp16", "int8"),
     # It fuses attention only if both of its products have one precision.
     Scheme(signed=True, rounds_shortcuts=True, rounds_scores=False, half=True),
-    respell=lambda model: project_by_token(scale_queries_only(model)),
+    respell=lambda model: project_by_token(scale_queries_only(without_idle_masks(model))),
     gathers_weights=True,
     problems=lint_for_tensorrt,
 )

@@ -1,10 +1,10 @@
-"""Attention, respelled so that TensorRT needs no extra pass over memory on either side of its fused kernel."""
+"""Attention, respelled so that TensorRT fuses it, and needs no extra pass over memory on either side."""
 
 import numpy as np
 import onnx_ir as ir
 
 from ..build import Builder, rewrite, with_shapes
-from ..walk import constant, made_by
+from ..walk import attributes, constant, made_by
 
 
 def scale_queries_only(model: ir.Model) -> ir.Model:
@@ -17,6 +17,21 @@ def scale_queries_only(model: ir.Model) -> ir.Model:
         return new.copy(node, new.add("Mul", queries, first * second), keys)[0]
 
     return rewrite(model, rule) if any(map(_scales_keys, model.graph)) else model
+
+
+def without_idle_masks(model: ir.Model) -> ir.Model:
+    """Remove PyTorch's guard for a row that a mask hides whole, if it hides none, and the mask if it hides nothing.
+
+    TensorRT fails to build FP16 attention with that guard in it.
+    """
+
+    def rule(new: Builder, node: ir.Node) -> ir.Value | None:
+        if not (found := _behind_idle_guard(node)):
+            return None
+        softmax, scores = found
+        return new.add("Softmax", scores, **attributes(softmax))
+
+    return rewrite(model, rule) if any(map(_behind_idle_guard, model.graph)) else model
 
 
 def project_by_token(model: ir.Model) -> ir.Model:
@@ -59,6 +74,30 @@ def _scales_keys(node: ir.Node) -> bool:
         return False
     splits = zip(node.inputs, map(_without_factor, node.inputs), strict=True)
     return all(rest is not value and factor.size == 1 and factor.ndim < 2 for value, (rest, factor) in splits)
+
+
+def _behind_idle_guard(guard: ir.Node) -> tuple[ir.Node, ir.Value | None] | None:
+    """For a Where that replaces NaNs which a masked Softmax never gives: that Softmax, and the scores that it needs."""
+    if guard.op_type != "Where" or not (test := made_by(guard.inputs[0], "IsNaN")):
+        return None
+    softmax = made_by(guard.inputs[2], "Softmax")
+    if not softmax or test.inputs[0] is not guard.inputs[2] or not (masked := made_by(softmax.inputs[0], "Add")):
+        return None
+    scores, mask = masked.inputs[0], _known(masked.inputs[1])
+    if mask is None or not made_by(scores, "MatMul") or softmax.attributes.get_int("axis", -1) != -1:
+        return None
+    every_row_shows = np.isfinite(np.atleast_1d(mask)).any(axis=-1).all()
+    return (softmax, softmax.inputs[0] if mask.any() else scores) if every_row_shows else None
+
+
+def _known(mask: ir.Value | None) -> np.ndarray | None:
+    """The values of a mask that follows from constants, short of being repeated for each image."""
+    if spread := made_by(mask, "Expand"):
+        return _known(spread.inputs[0])
+    if choice := made_by(mask, "Where"):
+        shown, first, second = map(_known, choice.inputs)
+        return None if shown is None or first is None or second is None else np.where(shown, first, second)
+    return constant(mask)
 
 
 def _behind_attention(layer: ir.Node) -> tuple[ir.Node, np.ndarray, ir.Node, ir.Node] | None:

@@ -97,22 +97,25 @@ def test_a_third_party_models_variants_build(name, npz, sample, tmp_path, log):
 class Attention(nn.Module):
     """One block, with heads of a size that the fused kernel takes."""
 
-    def __init__(self):
+    def __init__(self, mask):
         super().__init__()
+        self.mask = mask
         self.patches, self.norm = nn.Conv2d(3, 128, 4, 4), nn.LayerNorm(128)
         self.qkv, self.out, self.head = nn.Linear(128, 384), nn.Linear(128, 128), nn.Linear(128, 5)
 
     def forward(self, x):
         x = self.patches(x).flatten(2).transpose(1, 2)
         heads = self.qkv(self.norm(x)).reshape(-1, 49, 3, 2, 64).permute(2, 0, 3, 1, 4).unbind(0)
-        x = x + self.out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(-1, 49, 128))
+        mixed = nn.functional.scaled_dot_product_attention(*heads, attn_mask=self.mask)
+        x = x + self.out(mixed.transpose(1, 2).reshape(-1, 49, 128))
         return self.head(x.mean(1))
 
 
-def test_attention_is_one_kernel_with_at_most_one_more_between_it_and_its_layers(npz, sample, tmp_path, log):
+@pytest.mark.parametrize("mask", [None, torch.ones(49, 49, dtype=torch.bool).tril()], ids=["plain", "masked"])
+def test_attention_is_one_kernel_with_at_most_one_more_before_it_and_none_after(mask, npz, sample, tmp_path, log):
     torch.manual_seed(0)
     data = npz(sample.train.items[:40])
-    bundle = export(Attention().eval(), out=tmp_path / "b", data=data, crop=28, targets=["tensorrt"]).bundle
+    bundle = export(Attention(mask).eval(), out=tmp_path / "b", data=data, crop=28, targets=["tensorrt"]).bundle
     for variant, kind in [("fp16-tensorrt", "Half"), ("int8-tensorrt", "Int8")]:
         convolution_types(bundle / f"{variant}.onnx", log)
         kernels = [line for line in log if "LayerType: " in line]

@@ -23,8 +23,12 @@ HUB = {
     "efficientnet": "efficientnet_b0.ra_in1k",
     "deit": "deit_tiny_patch16_224.fb_in1k",
 }
-CHECKPOINTS = {"dcc-ecnn": ("dcc-ecnn-cifar10-robust", "cifar10"), "apode": ("apode-mnist-robust", "mnist")}
-NAMES = (*HUB, "resnet8", *CHECKPOINTS)
+CHECKPOINTS = {
+    "dcc-ecnn": ("dcc-ecnn-cifar10-robust", "cifar10"),
+    "dcc-ecnn-plain": ("dcc-ecnn-cifar10", "cifar10"),
+    "apode": ("apode-mnist-robust", "mnist"),
+}
+NAMES = (*HUB, "resnet8", "dcc-ecnn", "apode")
 
 
 @dataclass(frozen=True)

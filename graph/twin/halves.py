@@ -7,11 +7,11 @@ import onnx_ir as ir
 from ..build import Builder, rewrite, with_shapes
 
 _HALF = ir.DataType.FLOAT16
-_READ_STORED = ("Concat", "QuantizeLinear")
+_READ_STORED = ("Concat", "QuantizeLinear", "Reshape")
 
 
 def with_stored_halves(model: ir.Model) -> ir.Model:
-    """Give such a graph a Cast wherever ONNX Runtime stores a tensor as FP16, and nowhere else.
+    """Give such a graph a Cast where ONNX Runtime stores a tensor as FP16, and no other.
 
     Engines compute a run of FP16 operators with more bits than its types ask for, as the twin does.
     """

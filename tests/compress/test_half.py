@@ -154,6 +154,8 @@ def test_training_changes_the_fp16_constants_and_leaves_a_valid_graph(photos):
     labels = answers(photos).argmax(axis=1)
     tuned = distil(student, Teacher(answers, lambda rows: (pixels[rows], labels[rows]), 192, Threat(0)), ROUNDING)
     assert types(tuned) == types(student) and not lint_for_tensorrt(tuned)
+    first, last = (np.var(run(model, photos) - answers(photos), axis=1).mean() for model in (student, tuned))
+    assert last < 0.5 * first
     for operator in ("Conv", "QuantizeLinear"):
         before, after = (next(n for n in model.graph if n.op_type == operator) for model in (student, tuned))
         assert constant(after.inputs[1]).dtype == np.float16

@@ -47,7 +47,7 @@ def test_every_variant_of_a_third_party_model_loads_and_answers_like_it(name, op
         types = {tensor.data_type for tensor in graph.initializer if len(tensor.dims) > 1}
         assert (onnx.TensorProto.INT8 in types, onnx.TensorProto.FLOAT16 in types) == (
             "int8" in variant,
-            "fp16" in variant,
+            "tensorrt" in variant,
         )
         assert bool(graph.input[0].type.tensor_type.shape.dim[0].dim_param) == (not result.notes)
     assert not result.notes or (name, options.get("fixed_batch")) == ("vit", 1)

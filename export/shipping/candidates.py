@@ -55,7 +55,6 @@ class FloatModel:
         return replace(self.exact.plan, precision=form[0], target=form[1])
 
     def variant(self, form: Form, **changes: object) -> Candidate:
-        # A range that FP16 cannot hold is a fault and not a little noise, so it always sees the harder images.
         tuning = self.exact.tuning.model_copy(update={"stressed": form[0] == "fp16"} | changes)
         graph = (self._stressed if tuning.stressed else self._clean).make(plan := self.plan(form), tuning)
         return Candidate(plan, tuning, graph, self.exact)
@@ -80,11 +79,15 @@ class FloatModel:
 
     @cached_property
     def _clean(self) -> Rounder:
-        return Rounder(self.exact.graph, self.source.samples(self.exact.plan, self.clean))
+        return Rounder(self.exact.graph, self.source.samples(self.exact.plan, self.clean), self._stressed_samples)
 
     @cached_property
     def _stressed(self) -> Rounder:
-        return Rounder(self.exact.graph, self.source.samples(self.exact.plan, self.stressed()))
+        return Rounder(self.exact.graph, self._stressed_samples())
+
+    def _stressed_samples(self) -> Samples:
+        """A range that FP16 cannot hold is a fault and not a little noise, so FP16 always sees the harder images."""
+        return self.source.samples(self.exact.plan, self.stressed())
 
 
 def _prefixes(ranked: Sequence[int]) -> list[tuple[int, ...]]:

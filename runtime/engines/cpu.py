@@ -88,12 +88,13 @@ def open_session(
     if simulated:  # It would round a float bias to int32, which overflows on a channel whose weights are near zero.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     start = partial(onnxruntime.InferenceSession, model, options, providers=[provider], enable_fallback=False)
+    unsafe = {"MatmulTransposeFusion"}  # It crashes the process on some FP16 attention, and gains nothing on FP32.
     try:
-        return start()
+        return start(disabled_optimizers=unsafe)
     except Exception as error:  # On Arm it moves FP16 pools to channels last, and then has no kernel for them.
         if "com.ms.internal.nhwc" not in str(error):
             raise
-        return start(disabled_optimizers={"NhwcTransformer"})
+        return start(disabled_optimizers={*unsafe, "NhwcTransformer"})
 
 
 def import_onnxruntime(extra: str = "cpu") -> Any:

@@ -217,3 +217,14 @@ def test_a_hub_name_is_fetched_file_by_file_from_one_commit(timm_folder, monkeyp
 def test_the_packaged_wordnet_ids_are_timms():
     ids = import_library("timm").data.ImageNetInfo().label_names()
     assert positions(ids, list(map(str, range(1000)))) == list(range(1000))
+
+
+def test_fp16_attention_of_pytorchs_own_layers_opens_on_onnx_runtime(tmp_path):
+    """One of its passes would crash the process."""
+    import_library("timm")  # It makes torchvision importable beside a torch for the CPU.
+    from torchvision.models import VisionTransformer
+
+    module = VisionTransformer(32, 8, 2, 2, 32, 64, num_classes=5).eval()
+    nn.init.normal_(module.heads.head.weight)
+    result = export(module, out=tmp_path / "bundle", crop=32, targets=["cpu"], precisions=["fp16"])
+    assert load(result.bundle, variant="fp16-cpu").logits(np.zeros((1, 32, 32, 3))).shape == (1, 5)

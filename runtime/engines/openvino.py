@@ -63,8 +63,11 @@ class OpenVinoEngine(Backend):
 
     @classmethod
     def triton_settings(cls, precision: Precision, largest: tuple[int, ...] | None) -> list[str]:
-        hint = ['parameters { key: "HINT_BF16" value { string_value: "YES" } }'] * (precision == "bf16")
-        return ['default_model_filename: "model.onnx"', *super().triton_settings(precision, largest), *hint]
+        # Triton's backend takes `max_batch_size` as the only size, unless it pads. A free batch dimension would cost
+        # less, but compiled for one, OpenVINO gives wrong INT8 answers to a single image in a MobileNet.
+        switches = {"ENABLE_BATCH_PADDING": largest is not None, "HINT_BF16": precision == "bf16"}
+        lines = [f'parameters {{ key: "{key}" value {{ string_value: "YES" }} }}' for key, on in switches.items() if on]
+        return ['default_model_filename: "model.onnx"', *super().triton_settings(precision, largest), *lines]
 
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
         with self._lock:

@@ -42,7 +42,8 @@ wheels arm/wheels --python-version "${arm_python#python}" --platform=manylinux{_
 wheels earlier --no-deps onnxruntime==1.20.1 openvino==2025.1.0  # A PASS has to outlive an upgrade from these.
 
 wheels triton --no-deps --platform manylinux_2_35_x86_64 nvidia-pytriton==0.7.0
-wheels triton/site 'numpy<2' "$(grep '^onnxruntime==' requirements-dev.txt)"  # Its Python backend is built for NumPy 1.
+# Its Python backend is built for NumPy 1.
+wheels triton/site 'numpy<2' "$(grep '^onnxruntime==' requirements-dev.txt)" "$(grep '^openvino==' requirements-dev.txt)"
 # The wheel leaves it to its own launcher to put the server together.
 server=$folder/triton/pytriton/tritonserver
 version=$("$python" -c 'import sysconfig; print(sysconfig.get_python_version())')

@@ -76,10 +76,11 @@ def is_ready(server):
     return False
 
 
-def test_every_variant_loads_and_gives_our_answers(triton, models, sample, record_property):
-    images = to_batch(sample.test.items[:32])
+def test_every_variant_loads_and_gives_our_answers_at_any_batch_size(triton, models, sample, record_property):
+    images = to_batch(sample.test.items[:36])
     for name, (bundle, variant) in models.items():
-        found, expected = replace(triton, name=name).logits(images), load(bundle.folder, variant=variant).run(images)
+        found = np.concatenate([replace(triton, name=name).logits(batch) for batch in np.split(images, [1, 4])])
+        expected = load(bundle.folder, variant=variant).run(images)
         record_property(name, error := logit_error(found, expected))
         assert error < TOLERANCE[bundle.variant(variant).precision] / 4, name
 
@@ -97,11 +98,12 @@ def test_it_gathers_requests_into_batches_and_gives_each_its_own_answer(triton, 
     assert executions() - before < len(images)
 
 
-def test_it_names_the_classes(triton, bundles, sample):
-    asked = json.loads(request(to_batch(sample.test.items[:1])))
+@pytest.mark.parametrize("variant", ["fp32", "int8-openvino"])
+def test_it_names_the_classes(triton, bundles, sample, variant):
+    server, asked = replace(triton, name=f"apode.{variant}"), json.loads(request(to_batch(sample.test.items[:1])))
     asked["outputs"] = [{"name": "logits", "parameters": {"classification": 1}}]
-    (best,) = json.loads(triton.ask(triton.infer, json.dumps(asked).encode())[1])["outputs"][0]["data"]
-    (expected,) = load(bundles["apode"]).predict(sample.test.items[:1])
+    (best,) = json.loads(server.ask(server.infer, json.dumps(asked).encode())[1])["outputs"][0]["data"]
+    (expected,) = load(bundles["apode"], variant=variant).predict(sample.test.items[:1])
     assert best.split(":")[1:] == [str(expected.index), expected.label]
 
 

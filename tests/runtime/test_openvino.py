@@ -16,7 +16,6 @@ from edgeproof.runtime.images import to_batch
 from edgeproof.runtime.probes import logit_error, probe_images
 from edgeproof.runtime.records import METHOD, AuditRecord, interface_digest, write_record
 from edgeproof.runtime.terms import Terms
-from edgeproof.runtime.triton import write_triton
 
 
 @pytest.fixture
@@ -115,11 +114,6 @@ def test_a_file_is_attacked_on_it(bundles):
     )
     assert (result.engine.backend, result.candidates[0].doubts) == ("openvino", ())
     assert 0 < result.candidates[0].robust < result.candidates[0].clean
-
-
-def test_triton_gets_its_backend(bundles, tmp_path):
-    config = (write_triton(bundles["apode"], out=tmp_path, variant="int8-openvino").model / "config.pbtxt").read_text()
-    assert {'backend: "openvino"', 'default_model_filename: "model.onnx"'} <= set(config.splitlines())
 
 
 @pytest.mark.parametrize("name", ["int8-openvino", *as_run.BF16])

@@ -1,14 +1,18 @@
+import as_run
 import numpy as np
 import pytest
-from google.protobuf import text_format
+import torch
+import zoo
+from google.protobuf import json_format, text_format
 from sketch import Sketch
-from triton_backend import open_model
+from triton_backend import open_backend, open_model
 
 from edgeproof.export import export, lint_for_tensorrt
 from edgeproof.graph import from_bytes
-from edgeproof.runtime import InputError, InputShape
+from edgeproof.runtime import Bundle, InputError, InputShape, load
 from edgeproof.runtime.engines import CpuEngine
 from edgeproof.runtime.images import to_batch
+from edgeproof.runtime.probes import TOLERANCE, logit_error
 from edgeproof.runtime.triton import write_triton
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
@@ -35,6 +39,40 @@ def test_the_config_fits_tritons_schema_and_the_graph(bundles, sample, tmp_path,
     assert [each.parameters["precision_mode"] for each in accelerators] == [mode] * bool(mode)
     assert (model / "1/model.onnx").read_bytes() == (bundles["apode"] / f"{variant or 'fp32'}.onnx").read_bytes()
     assert tuple((model / config.output[0].label_filename).read_text().splitlines()) == sample.classes
+
+
+def backend_of(model, **changes):
+    config = json_format.MessageToDict(config_of(model), preserving_proto_field_name=True)
+    return open_backend(model / "1", config | changes)
+
+
+@pytest.mark.parametrize("variant", ["int8-openvino", *as_run.BF16])
+def test_tritons_openvino_backend_takes_any_batch(bundles, model_name, sample, tmp_path, variant):
+    model = write_triton(bundles[model_name], out=tmp_path, variant=variant).model
+    config = config_of(model)
+    assert (config.backend, config.HasField("dynamic_batching")) == ("openvino", True)
+    backend, ours = backend_of(model), load(bundles[model_name], variant=variant, backend="openvino")
+    tolerance = TOLERANCE[Bundle.open(bundles[model_name]).variant(variant).precision] / 4
+    for count in (1, 3, 32, 1):
+        images = to_batch(sample.test.items[:count])
+        assert logit_error(backend.run(images), ours.run(images)) < tolerance
+
+
+def test_tritons_openvino_backend_answers_a_single_image_rightly_in_a_mobilenet(npz, tmp_path):
+    module = zoo.exported("mobilenet", tmp_path / "model.onnx", opset=17)
+    pixels = np.random.default_rng(0).integers(0, 256, (60, 16, 16, 3), np.uint8)
+    data, image = npz(pixels, module(torch.from_numpy(to_batch(pixels))).argmax(1).numpy()), to_batch(pixels[:1])
+    bundle = export(tmp_path / "model.onnx", out=tmp_path / "bundle", data=data, targets=["openvino"]).bundle
+    backend = backend_of(write_triton(bundle, out=tmp_path / "repository", variant="int8-openvino").model)
+    assert logit_error(backend.run(image), load(bundle, variant="int8-openvino").run(image)) < 0.02
+
+
+def test_the_stand_in_for_openvino_takes_max_batch_size_as_the_only_size(bundles, sample, tmp_path):
+    model = write_triton(bundles["dcc-ecnn"], out=tmp_path, variant="fp32").model
+    backend = backend_of(model, backend="openvino", default_model_filename="model.onnx")
+    assert backend.run(to_batch(sample.test.items[:32])).shape == (32, 10)
+    with pytest.raises(ValueError, match="must hold 32 images"):
+        backend.run(to_batch(sample.test.items[:31]))
 
 
 @pytest.fixture

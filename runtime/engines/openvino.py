@@ -1,6 +1,7 @@
 """The `openvino` backend: OpenVINO's CPU device."""
 
 import importlib
+import os
 import sys
 import threading
 from functools import cache
@@ -17,6 +18,15 @@ from .processor import largest_batch, processor_name
 
 _CONVERTER = "openvino.tools.ovc"
 _LARGEST_PIECE = 16
+_ONEDNN_CAP = "ONEDNN_MAX_CPU_ISA"
+_KERNEL_VARIABLES = {
+    _ONEDNN_CAP: ("ALL", "DEFAULT"),
+    "ONEDNN_CPU_ISA_HINTS": ("NO_HINTS",),
+    "ONEDNN_DEFAULT_FPMATH_MODE": ("STRICT",),
+    "OV_CPU_MAX_ISA": ("ALL", "DEFAULT"),
+}
+"""The environment variables that choose its kernels, each with the values that change nothing."""
+_CAPS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
 class OpenVinoEngine(Backend):
@@ -55,7 +65,8 @@ class OpenVinoEngine(Backend):
     def identity(cls) -> EngineIdentity:
         _core()
         version = import_openvino().__version__.partition("-")[0]
-        return EngineIdentity(backend=cls.name, version=version, processor=processor_name())
+        settings = " ".join(f"{name}={value}" for name, value in _kernel_settings().items())
+        return EngineIdentity(backend=cls.name, version=version, processor=processor_name(settings))
 
     @classmethod
     def deploys(cls, target: str | None, precision: Precision) -> bool:
@@ -123,12 +134,25 @@ def import_openvino() -> Any:
 
 @cache
 def _core() -> Any:
+    _kernel_settings()  # OpenVINO reads them once, so a later change to the environment must not count.
     return import_openvino().Core()
 
 
 @cache
+def _kernel_settings() -> dict[str, str]:
+    """Read the variables that change its kernels. oneDNN ignores a value's case, and takes `DNNL_` as a prefix too."""
+    values = {
+        name: (os.environ.get(name) or os.environ.get(name.replace("ONEDNN_", "DNNL_"), "")).upper()
+        for name in _KERNEL_VARIABLES
+    }
+    return {name: value for name, value in values.items() if value and value not in _KERNEL_VARIABLES[name]}
+
+
+@cache
 def _has_bf16() -> bool:
+    """Tell whether it computes in bf16 here. It lists the processor's bf16 even when oneDNN may not use that."""
     try:
-        return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        listed = "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     except RequirementError:
         return False
+    return listed and _kernel_settings().get(_ONEDNN_CAP) not in _CAPS_WITHOUT_BF16

@@ -132,9 +132,9 @@ def export(
 @with_preprocessing
 def audit(
     context: typer.Context,
-    model: Annotated[Path, Argument(help="A bundle, an ONNX file, timm:NAME or hf:NAME.")],
+    model: Annotated[str, Argument(help="A bundle, an ONNX file, timm:NAME or hf:NAME.")],
     data: Data,
-    reference: Annotated[Path | None, Option(help="The original to compare an ONNX file with.")] = None,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="The original to compare an ONNX file with.")] = None,
     variant: Variants = None,
     eps: Eps = None,
     norm: Norm = "linf",
@@ -164,7 +164,8 @@ def audit(
     If interrupted, run it again to resume."""
     from ..audit import REPORT_FILE, audit, torchrun_processes, unused_folder
 
-    out = out or unused_folder(model, repr(sorted((context.params | {"json": None}).items())))
+    paths = {"model": Path(model), "reference": reference and Path(reference)}  # `bundle/` resumes what `bundle` began.
+    out = out or unused_folder(Path(model), repr(sorted((context.params | paths | {"json": None}).items())))
     with torchrun_processes() as processes:
         with progress_display() as progress:
             result = audit(**arguments(context, "out"), out=out, processes=processes, progress=progress, remark=remark)

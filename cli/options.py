@@ -47,7 +47,7 @@ AllowMissingClasses = Annotated[
 ]
 MaxDrop = Annotated[float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")]
 Exportable = Annotated[
-    Path, Argument(help="A checkpoint of `edgeproof train`, an FP32 ONNX file, timm:NAME or hf:NAME.")
+    str, Argument(help="A checkpoint of `edgeproof train`, an FP32 ONNX file, timm:NAME or hf:NAME.")
 ]
 NewBundle = Annotated[Path, Option(help="The bundle folder to write.")]
 Variant = Annotated[str | None, Option(metavar="NAME", help="By default, the bundle's audits choose.")]

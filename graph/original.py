@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from torch import nn
 
@@ -37,7 +37,7 @@ class Original:
 
 def is_third_party(model: GivenModel) -> bool:
     is_file = (path := as_path(model)).suffix.lower() == ".onnx" and not path.is_dir()
-    return is_file or isinstance(model, nn.Module) or bool(_library(path))
+    return is_file or isinstance(model, nn.Module) or bool(_library(model))
 
 
 def as_path(model: GivenModel) -> Path:
@@ -54,7 +54,7 @@ def read_original(model: GivenModel, given: Preprocessing, data: Split | None) -
         notes = ["the module is fed images in [0, 1]: give mean and std if it was trained on normalised ones"]
         return Original(type(model).__name__, exported.file, given, exported.error, tuple(notes * ("std" not in given)))
     if library := _library(model):
-        published = _LIBRARIES[library](str(model).partition(":")[2])
+        published = _LIBRARIES[library](_as_typed(model).partition(":")[2])
         shape, given = published.described(given)
         name = Path(f"{library}:{published.name}")
         exported = Exported(published.module, name, shape, given, published.classes, published.activation)
@@ -87,5 +87,12 @@ def _fed_as_it_says(original: Original, given: Preprocessing) -> Original:
 
 
 def _library(model: GivenModel) -> str | None:
-    prefix, colon, _ = str(as_path(model)).partition(":")
+    prefix, colon, _ = _as_typed(model).partition(":")
     return prefix if colon and prefix in _LIBRARIES else None
+
+
+def _as_typed(model: GivenModel) -> str:
+    """Spell a model's name as it was written. A path on Windows has turned the slash of `hf:org/name` round."""
+    if isinstance(model, str):
+        return model
+    return (model if isinstance(model, PurePath) else as_path(model)).as_posix()

@@ -1,7 +1,8 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 
-.PHONY: demo test lint platforms benchmark
+.PHONY: demo test lint platforms minimums benchmark
 
 demo: .venv/installed
 	$(BIN)/edgeproof demo
@@ -16,6 +17,9 @@ lint: .venv/installed
 
 platforms: .venv/installed build/platforms/installed
 	OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1 $(BIN)/pytest tests/platforms
+
+minimums:
+	tests/platforms/minimums.sh $(OLDEST_PYTHON) build/minimums
 
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt

@@ -177,6 +177,11 @@ def test_a_pickle_is_not_opened(request, tmp_path, library):
         export(f"{library}:{folder}", out=tmp_path / "bundle")
 
 
+def test_other_weights_beside_a_timm_models_own_are_not_opened(timm_folder, tmp_path):
+    (folder := changed(timm_folder, tmp_path)).joinpath("training_args.bin").write_bytes(b"no weights")
+    assert load_timm(str(folder)).classes.names == NAMES
+
+
 def test_what_is_no_trained_classifier_is_named(hf_folder, tmp_path):
     headless = changed(hf_folder, tmp_path / "a")
     weights = {name: x for name, x in load_file(hf_folder / "model.safetensors").items() if "classifier" not in name}

@@ -101,7 +101,8 @@ def exported(name, file, *, dynamo=False, opset=None, fixed_batch=None):
     for _ in range(30):  # Settles BatchNorm's statistics.
         model(torch.rand(8, 3, 16, 16) * torch.rand(8, 3, 1, 1))
     axes = {"dynamic_shapes": ({0: "n"},)} if dynamo else {"dynamic_axes": {"x": {0: "n"}}}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         example, options = torch.rand(fixed_batch or 2, 3, 16, 16), {} if fixed_batch else axes
         torch.onnx.export(
             model.eval(),

@@ -3,12 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
-
-# From PyTorch 2.9, cuDNN inherits TF32 from a setting for all backends unless it has one of its own.
-_OWN_SETTING: dict[str, Any] = {"fp32_precision": "ieee"} if hasattr(torch.backends, "fp32_precision") else {}
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -31,7 +27,8 @@ def exact_arithmetic() -> Iterator[None]:
     except RuntimeError:  # Torch does not report the older setting to a program that has used the newer one.
         matmul = torch.backends.cuda.matmul
         restore = partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False, **_OWN_SETTING):
+    # cuDNN inherits TF32 from a setting for all backends unless it has a precision of its own.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False, fp32_precision="ieee"):
         torch.set_float32_matmul_precision("highest")
         try:
             yield

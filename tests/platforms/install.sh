@@ -39,7 +39,7 @@ arm_python=$(readlink "$folder/arm/usr/bin/python3")
 wheels arm/wheels --python-version "${arm_python#python}" --platform=manylinux{_2_35,_2_28,_2_27,2014}_aarch64 \
     --requirement "$folder/arm/requirements.txt" --constraint requirements-dev.txt
 
-wheels earlier --no-deps onnxruntime==1.20.1 openvino==2025.1.0  # A PASS has to outlive an upgrade from these.
+wheels earlier --no-deps onnxruntime==1.21.0 openvino==2025.1.0  # A PASS has to outlive an upgrade from these.
 
 wheels triton --no-deps --platform manylinux_2_35_x86_64 nvidia-pytriton==0.7.0
 # Its Python backend is built for NumPy 1.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from machines import Machine
 from PIL import Image
 from servers import running
 
@@ -40,7 +41,9 @@ def test_the_devices_commands_take_what_the_workstations_wrote(bundles, sample, 
     monkeypatch.chdir(tmp_path)
     edgeproof, bundle = ("-m", "edgeproof.cli"), bundles["dcc-ecnn"]
     options = "--data", SAMPLE, "--eps", "2/255", "--samples", 32, "--effort", "quick", "--out", "report", "--dry-run"
-    output_of(sys.executable, *edgeproof, "audit", bundle, *options, exits=(0, 3))
+    output_of(
+        sys.executable, *edgeproof, "audit", bundle, *options, "--on", Machine((DEVICE,)).as_device(), exits=(0, 3)
+    )
     Image.fromarray(sample.test.items[0, ..., 0]).resize((90, 60)).save("photo.jpg")
     for arguments in (
         ["doctor"],

@@ -174,28 +174,27 @@ class Workbench:
         if len(self.backends) == 1:
             return self.backends[0].name
         first, *others = (self.load(self.original, backend) for backend in self.backends)
-        return self.backends[int(np.argmax([1, *(math.prod(self._speedups(each, first)) for each in others)]))].name
+        return self.backends[int(np.argmax([1, *(self._against(each, first).speedup for each in others)]))].name
 
     def _speed(self, candidate: Candidate) -> _Speed:
         if self.simulated:
             speedup = _arithmetic(self.original) / _arithmetic(candidate)
             return _Speed(None, speedup, speedup < 1)
-        fp32, fp32_ms = self._fp32
         if candidate is self.original:
-            return _Speed(fp32_ms, 1, False)
-        alone, batched = self._speedups(self.load(candidate), fp32)
-        return _Speed(fp32_ms / alone, math.sqrt(alone * batched), alone < GAIN)
+            (times,) = time_engines([(self._fp32.engine, self._fp32.paths, 1)], self.source.shape)
+            return _Speed(times.median_ms, 1, False)
+        return self._against(self.load(candidate), self._fp32)
 
     @cached_property
-    def _fp32(self) -> tuple[ModelUnderTest, float]:
-        model = self.load(self.original)
-        return model, time_engines([(model.engine, model.paths, 1)], self.source.shape)[0].median_ms
+    def _fp32(self) -> ModelUnderTest:
+        return self.load(self.original)
 
-    def _speedups(self, model: ModelUnderTest, baseline: ModelUnderTest) -> list[float]:
+    def _against(self, model: ModelUnderTest, baseline: ModelUnderTest) -> _Speed:
         """Time a model against a baseline, for one image and for a batch."""
         sizes, shape = (1, min(_FULL_BATCH, model.engine.max_batch)), self.source.shape
-        pairs = (time_engines([(each.engine, each.paths, size) for each in (model, baseline)], shape) for size in sizes)
-        return [ours.speedup_over(theirs) for ours, theirs in pairs]
+        pairs = [time_engines([(each.engine, each.paths, size) for each in (model, baseline)], shape) for size in sizes]
+        alone, batched = (ours.speedup_over(theirs) for ours, theirs in pairs)
+        return _Speed(pairs[0][0].median_ms, math.sqrt(alone * batched), alone < GAIN)
 
 
 def _arithmetic(candidate: Candidate) -> float:

@@ -65,7 +65,8 @@ def _for_this_engine(bundle: Bundle, earned: AuditRecord, backend: type[Backend]
     """It keeps the audit's date, since the order of the records matters and a device's clock may be wrong."""
     engines = {earned.variant: engine}
     engines |= {} if bundle.manifest.fp32_is_last_resort else {FP32: bundle.open_engine(FP32, backend)}
-    times = time_engines([(each, bundle.paths_of(name), 1) for name, each in engines.items()], bundle.manifest.input)
+    cases = [(each, bundle.paths_of(name), 1) for name, each in engines.items()]
+    times = time_engines(cases, bundle.manifest.input, reported=True)
     latency, fp32_latency, *_ = (*(each.median_ms for each in times), None)
     facts = {"engine": engine.runs_on, "carried_from": earned.carried_from or earned.engine, "sets_terms": False}
     return earned.model_copy(update=facts | {"latency_ms": latency, "fp32_latency_ms": fp32_latency})

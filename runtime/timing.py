@@ -13,6 +13,7 @@ __all__ = ["Times", "time_engines"]
 
 _TURNS = 9
 _BRIEF_SECONDS, _BRIEF_CALLS = 0.09, 50
+_LONGER = 5
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,20 @@ def time_engines(
     shape: InputShape,
     *,
     seconds: float | None = None,
+    reported: bool = False,
     progress: Progress = silent,
 ) -> list[Times]:
     """Time each engine, with its paths and at its batch size, for `seconds` or else briefly.
 
+    A latency that is `reported` for a bundle gets longer turns, in which its caches warm up as they do in service.
     The cases take turns, so that a machine that warms up or gets busy slows them all alike.
     """
     turns = [list[list[float]]() for _ in cases]
-    length = {"seconds": (seconds or _BRIEF_SECONDS) / _TURNS, "most": None if seconds else _BRIEF_CALLS}
+    longer = _LONGER if reported else 1
+    length = {
+        "seconds": (seconds or longer * _BRIEF_SECONDS) / _TURNS,
+        "most": None if seconds else longer * _BRIEF_CALLS,
+    }
     for turn in range(_TURNS):
         progress("timing", turn, _TURNS)
         for (engine, paths, size), own in zip(cases, turns, strict=True):

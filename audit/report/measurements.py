@@ -27,7 +27,7 @@ def measurements(
     """Gather the figures of the reference and of the candidates, and time them. `threat` asks for curves."""
     (reference, *_), same, classes = found.results, first_alike(list(found.results)), lineup.classes.names
     timed = [*dict.fromkeys(same.values()), *lineup.baselines]
-    times = time_engines([(model.engine, model.paths, 1) for model in timed], lineup.shape)
+    times = time_engines([(model.engine, model.paths, 1) for model in timed], lineup.shape, reported=bool(lineup.name))
     latencies = {model: each.median_ms for model, each in zip(timed, times, strict=True)}
     rivals = (model for model in (*same, *lineup.baselines) if model.name == FP32 and lineup.against_fp32)
     fp32 = {model.engine.runs_on: latencies[same.get(model, model)] for model in rivals}

@@ -181,7 +181,7 @@ class Workbench:
             speedup = _arithmetic(self.original) / _arithmetic(candidate)
             return _Speed(None, speedup, speedup < 1)
         if candidate is self.original:
-            (times,) = time_engines([(self._fp32.engine, self._fp32.paths, 1)], self.source.shape)
+            (times,) = time_engines([(self._fp32.engine, self._fp32.paths, 1)], self.source.shape, reported=True)
             return _Speed(times.median_ms, 1, False)
         return self._against(self.load(candidate), self._fp32)
 
@@ -192,7 +192,8 @@ class Workbench:
     def _against(self, model: ModelUnderTest, baseline: ModelUnderTest) -> _Speed:
         """Time a model against a baseline, for one image and for a batch."""
         sizes, shape = (1, min(_FULL_BATCH, model.engine.max_batch)), self.source.shape
-        pairs = [time_engines([(each.engine, each.paths, size) for each in (model, baseline)], shape) for size in sizes]
+        cases = ([(each.engine, each.paths, size) for each in (model, baseline)] for size in sizes)
+        pairs = [time_engines(pair, shape, reported=not number) for number, pair in enumerate(cases)]
         alone, batched = (ours.speedup_over(theirs) for ours, theirs in pairs)
         return _Speed(pairs[0][0].median_ms, math.sqrt(alone * batched), alone < GAIN)
 

@@ -29,6 +29,8 @@ class PatchSearch:
     """Laid out (query, image or 1 for all, channel)."""
     on_grid: bool = False
     """Whether pixels are rounded to 8 bits."""
+    length: float | None = None
+    """If set, an example's change is scaled down to this L2 length."""
     most_at_once: int = 1
     """Few images each get up to so many patches at once, to fill a call. Most patches are turned down anyway."""
     path: EulerPath | None = None
@@ -43,7 +45,7 @@ def try_patches(
 ) -> Batch:
     """Keep each patch unless the true class's lead rises, until the image is broken. Return the examples.
 
-    `admit` takes proposals and their images, and moves the proposals into a ball that a patch may leave.
+    `admit` takes proposals and their images, and moves the proposals to where `search` cannot say that they belong.
     """
 
     def judge(proposals: Batch, labels: NDArray[Any]) -> NDArray[np.float64]:
@@ -68,4 +70,8 @@ def _patched(proposals: Batch, search: PatchSearch, sources: NDArray[np.intp], q
         window = np.s_[:, max(0, top) : top + side, max(0, left) : left + side]
         np.add(search.images[source][window], shift[:, None, None], out=proposal[window])
     np.clip(proposals, 0, 1, out=proposals)
+    if search.length is not None:
+        changes = proposals - (images := search.images[sources])
+        lengths = np.sqrt(np.square(changes).sum(axis=(1, 2, 3), keepdims=True))
+        proposals = (images + changes * np.minimum(1, search.length / lengths.clip(1e-12))).clip(0, 1)
     return np.divide(np.rint(255 * proposals), 255, dtype=np.float32) if search.on_grid else proposals

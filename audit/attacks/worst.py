@@ -1,5 +1,7 @@
 """Each image's worst example on one model. Every proposal is clipped to the threat and judged by the engine."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -39,16 +41,16 @@ class WorstExamples:
         """Try patches on the engine itself, and return the proposals that they lead to from `start`."""
         engine, threat, labels = self.model.engine, self.threat, self.labels[rows]
         arrays = (each.contiguous().numpy() for each in (self.images[rows], start, labels, *patches))
-        threshold, boxed = self.model.threshold * (labels.ndim == 2), threat.norm == "linf"
-        search = PatchSearch(
-            *arrays, on_grid=threat.uint8 and boxed, most_at_once=most_at_once, path=path, threshold=threshold
-        )
+        threshold, length = self.model.threshold * (labels.ndim == 2), threat.radius if threat.norm == "l2" else None
+        search = partial(PatchSearch, *arrays, most_at_once=most_at_once, path=path, threshold=threshold)
+        if not (threat.uint8 and threat.norm == "l2"):
+            return torch.from_numpy(engine.search(search(on_grid=threat.uint8, length=length)))
 
         def admit(proposals: Batch, images: Batch) -> Batch:
+            """Only `Threat` can round to the grid without leaving an L2 ball, so this loop stays on this machine."""
             return threat.admit(torch.from_numpy(proposals), torch.from_numpy(images)).numpy()
 
-        # A patch may leave an L2 ball, and only this machine can put it back.
-        return torch.from_numpy(engine.search(search) if boxed else try_patches(engine.run, search, admit))
+        return torch.from_numpy(try_patches(engine.run, search(), admit))
 
     def offer(self, attack: AttackName, rows: Tensor, proposals: Tensor) -> tuple[Tensor, Scores]:
         """Keep the proposals that do more harm. A row may come several times. Returns them as admitted, and scored."""

@@ -72,11 +72,14 @@ def test_an_audit_on_a_device_has_a_local_ones_figures_and_few_round_trips(bundl
 
 
 @pytest.mark.parametrize(
-    "options", [{"norm": "l2", "eps": 0.3, "effort": "quick"}, {"pixels": "uint8", "effort": "quick"}], ids=str
+    "options", [{"norm": "l2", "eps": 0.3}, {"pixels": "uint8"}, {"norm": "l2", "eps": 0.3, "pixels": "uint8"}], ids=str
 )
 def test_a_third_party_file_is_fed_alike_on_a_device(bundles, options):
     files = {"model": bundles["dcc-ecnn"] / "int8-cpu.onnx", "reference": bundles["dcc-ecnn"] / "fp32.onnx"}
-    far, near = (audit(**files, **LOOSE | {"samples": 12} | options, on=on) for on in (device(ANOTHER_PROCESSOR), None))
+    far, near = (
+        audit(**files, **LOOSE | {"samples": 12, "effort": "quick"} | options, on=on)
+        for on in (device(ANOTHER_PROCESSOR), None)
+    )
     assert (figures(far), far.engine.processor) == (figures(near), "a device")
 
 

@@ -39,12 +39,13 @@ def test_our_square_breaks_as_many_images_as_the_librarys(shape):
     assert ours <= theirs + 0.03
 
 
-@pytest.mark.parametrize("threat", [Threat(0.004), Threat(1.5 / 255, uint8=True)], ids=str)
+@pytest.mark.parametrize("threat", [Threat(0.004), Threat(1.5 / 255, uint8=True), Threat(0.02, "l2")], ids=str)
 def test_patches_stay_in_the_ball_and_only_lower_the_lead(threat):
     model, images, labels = problem((3, 9, 12), 6)
+    length = threat.eps if threat.norm == "l2" else None
     patches = rounding_patches(torch.ones_like(images), threat, queries=50, generator=torch.Generator().manual_seed(0))
-    found = searched(model, images, labels, images, patches, on_grid=threat.uint8, most_at_once=8)
-    torch.testing.assert_close(threat.admit(found, images), found, atol=0 if threat.uint8 else 1e-7, rtol=0)
+    found = searched(model, images, labels, images, patches, on_grid=threat.uint8, length=length, most_at_once=8)
+    torch.testing.assert_close(threat.admit(found, images), found, atol=0 if threat.uint8 else 2e-7, rtol=0)
     assert (margin(model(found), labels) < margin(model(images), labels)).all()
 
 

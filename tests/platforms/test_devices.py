@@ -30,7 +30,9 @@ def passed(test_data, tmp_path_factory):
         (name, data, steps), folder = MODELS[model], tmp_path_factory.mktemp(model)
         with pytest.MonkeyPatch.context() as patch:
             real = int8.round_weights
-            patch.setattr(int8, "round_weights", lambda *given, in_pairs: real(*given, in_pairs=not full_range))
+            patch.setattr(
+                int8, "round_weights", lambda *given, **how: real(*given, **how | {"in_pairs": not full_range})
+            )
             choice = {"targets": [target], "precisions": [precision], "steps": steps, "data": test_data / data}
             variant = (
                 export(ROOT / f"checkpoints/{name}.safetensors", out=folder / "bundle", **choice).variants[-1].name

@@ -32,7 +32,7 @@ from ..runtime.atomic import exclusive
 from ..runtime.device import connected
 from ..runtime.engines import Backend, CpuEngine, Machine, find_backend, named_backend
 from ..runtime.progress import Progress, Remark, resumable, silent, unheard
-from ..runtime.records import METHOD, Verdicts, read_records
+from ..runtime.records import COPY_AUDITS, METHOD, Verdicts, read_records
 from ..runtime.terms import CheckName, Effort, Norm, PixelGrid
 from ..runtime.verdict import ALPHA, overall
 from ..runtime.words import printable
@@ -123,6 +123,8 @@ def audit(
             return Audit(lineup, dataset, asked, cifar10_c, folder, processes, progress, remark)
         verdicts = Verdicts(bundle, read_records(bundle, skip_damaged=True))
         lineup = bundle_lineup(bundle, variants, backend, url, machine)
+        if isinstance(on, str) and not dry_run:
+            lineup = replace(lineup, notes=(*lineup.notes, COPY_AUDITS))
         if (names := given.get("classes")) is not None:
             lineup = replace(lineup, classes=renamed_classes(lineup.classes, names))
         if (own := verdicts.terms) and not set_terms:

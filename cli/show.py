@@ -164,7 +164,7 @@ def shipped(result: "ShipResult") -> None:
     say(*(f"Note: {printable(note)}." for note in result.notes))
     say(printable(f"Wrote {result.bundle}, and the {'plot' if result.simulated else 'report'} in {result.report}"))
     if result.simulated:
-        say("The target does not run here, so nothing was timed or audited. This does both, and the faster is served:")
+        say("The target does not run here, so nothing was timed or audited. This does both on the device:")
         say(*(f"  {printable(command)}" for command in result.commands))
     elif result.on_device:
         say(printable(f"Copy {result.bundle} to the device."))
@@ -184,7 +184,12 @@ def verified(result: "VerifyResult") -> None:
         table.add_row(row.name, percent(row.clean), percent(row.replayed), *drops, outcomes[row.verdict])
     say(table, "", *(f"Note: {printable(note)}." for note in result.notes))
     carried = [row.name for row in result.variants if row.carried]
-    say(*(f"{name} computes the same function as on the audited engine, so its PASS counts here." for name in carried))
+    say(
+        *(
+            f"{name} computes the same function as on the audited engine, so its PASS counts on this one."
+            for name in carried
+        )
+    )
     if not carried or any(row.differences and not row.carried for row in result.variants):
         say("Replayed examples understate a direct attack. To audit this engine, run this on the workstation:")
         say(f"  {printable(result.command)}")

@@ -13,6 +13,9 @@ from .build import Builder
 from .files import OnnxFile, to_bytes
 from .interface import Interface
 
+_WITH_ROUND = 11
+"""The first opset that has Round, and whose Clip takes its limits as inputs."""
+
 
 class FileEngine(Engine):
     """The very file, on ONNX Runtime's CPU provider."""
@@ -57,8 +60,11 @@ def _with_a_bundles_ends(file: OnnxFile, interface: Interface, classes: int) -> 
     for name, constants, attributes in interface.operators:
         images = new.add(name, images, *constants, **attributes)
     if interface.dtype.kind != "f":
-        limits = np.iinfo(interface.dtype)
-        images = new.add("Clip", new.add("Round", images), np.float32(limits.min), np.float32(limits.max))
+        low, high = float(np.iinfo(interface.dtype).min), float(np.iinfo(interface.dtype).max)
+        if model.opset_imports[""] < _WITH_ROUND:
+            images = new.add("Clip", new.add("Floor", new.add("Add", images, np.float32(0.5))), min=low, max=high)
+        else:
+            images = new.add("Clip", new.add("Round", images), np.float32(low), np.float32(high))
     x.replace_all_uses_with(new.add("Cast", new.add("Reshape", images, np.array(interface.dims)), to=x.dtype))
     new = Builder(graph)
     logits = new.add("Reshape", new.add("Cast", scores, to=ir.DataType.FLOAT), np.array([-1, classes]))

@@ -35,10 +35,17 @@ def carry(
 
     earned, found = own[0], _compared(bundle, name, engine, file, audited)
     room = earned.terms.max_drop - max(earned.drops[check].upper for check in earned.terms.judged)
+    record = next((each for each in own if each.engine == engine.runs_on), None)
     if objection := found.objection(room):
+        if record:  # It has the name of an engine that passed, as after a rebuild, but is not that engine.
+            revoked = {"verdict": "inconclusive", "revokes": True, "reasons": (objection,), "sets_terms": False}
+            warnings = keep_record(bundle, record.model_copy(update=revoked))
+            return Carrying(
+                False, found, (f"the PASS of {name} no longer holds on this engine: {objection}", *warnings)
+            )
         judge = earned.carried_from or earned.engine
         return Carrying(False, found, (f"the PASS of {name} on the {judge} does not carry over: {objection}",))
-    if (record := next((each for each in own if each.engine == engine.runs_on), None)) is None:
+    if record is None:
         record = _for_this_engine(bundle, earned, backend, engine)
         if warnings := tuple(keep_record(bundle, record)):
             return Carrying(False, found, warnings)
@@ -64,7 +71,8 @@ def _compared(bundle: Bundle, name: str, engine: Engine, file: Path, audited: Re
 def _for_this_engine(bundle: Bundle, earned: AuditRecord, backend: type[Backend], engine: Engine) -> AuditRecord:
     """It keeps the audit's date, since the order of the records matters and a device's clock may be wrong."""
     engines = {earned.variant: engine}
-    engines |= {} if bundle.manifest.fp32_is_last_resort else {FP32: bundle.open_engine(FP32, backend)}
+    if bundle.graph_file(FP32).exists() and not bundle.manifest.fp32_is_last_resort:
+        engines[FP32] = bundle.open_engine(FP32, backend)
     cases = [(each, bundle.paths_of(name), 1) for name, each in engines.items()]
     times = time_engines(cases, bundle.manifest.input, reported=True)
     latency, fp32_latency, *_ = (*(each.median_ms for each in times), None)

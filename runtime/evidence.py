@@ -19,7 +19,7 @@ from .schema import InputShape, Record, Sha256
 from .terms import CheckName, DataSummary, Terms
 from .verdict import Drop
 
-__all__ = ["as_batches", "logits_name"]
+__all__ = ["as_batches", "logits_name", "rows_at_once"]
 
 _KIND = "an audit's evidence"
 _LARGEST_READ = 2**28

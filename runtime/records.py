@@ -23,13 +23,14 @@ from .terms import BundleTerms, CheckName, DataSummary, Terms
 from .verdict import Drop, Verdict
 
 __all__ = [
-    "METHOD", "SET_TERMS", "AuditRecord", "Verdicts", "choose_variant", "interface_digest", "keep_record",
-    "read_records",
+    "COPY_AUDITS", "METHOD", "SET_TERMS", "AuditRecord", "Verdicts", "choose_variant", "interface_digest",
+    "keep_record", "read_records",
 ]  # fmt: skip
 
 METHOD = 3
 """Raised, with a migration that marks the passes which it outdates, when the audit finds what it used to miss."""
 SET_TERMS = "--set-terms makes an audit's terms the bundle's"
+COPY_AUDITS = f"only this copy of the bundle gets the verdicts: copy its {AUDITS_FOLDER}/ into the device's"
 
 _LAST = (True, math.inf)
 
@@ -65,6 +66,8 @@ class AuditRecord(Record):
     """None where the audit could not time `fp32` on that engine, or `fp32` is the bundle's last resort."""
     carried_from: EngineIdentity | None = None
     """Set for a PASS that was earned on that engine, and that `verify` found to hold on this one."""
+    revokes: bool = False
+    """Whether `verify` found that the engine has changed since the PASS that has this variant, engine and date."""
 
     @property
     def fails_below(self) -> dict[CheckName, float]:
@@ -153,6 +156,9 @@ class Verdicts:
         again = f"run `edgeproof audit` on {self.bundle.folder} again"
         if failure := self.failure(name):
             return failure.as_failure
+        alike = (each for each in self.records if (each.variant, each.engine) == (name, record.engine))
+        if any(each.revokes and each.created == record.created for each in alike):
+            return f"the PASS of {name} is void, since `edgeproof verify` found that its engine has changed: {again}"
         if record.verdict != "pass":
             return f"the audit of {name} was {'inconclusive' if record.verdict != 'fail' else 'on other terms'}"
         if record.outdated:

@@ -21,10 +21,12 @@ __all__ = ["COPIES", "Differences", "responses"]
 COPIES = 3
 """An image, and two blends of it."""
 
-_BLEND, _BLENDED_IMAGES = np.float32(2**-7), 500
+_BLEND, _ALONE = np.float32(2**-7), 16
 _ROUND_OFF, _LARGEST_TIE = 1e-4, 0.02
 """Shares of the logits' spread."""
 _MOST_TIES = 0.05
+_FEWEST_WITH_TIES = 150
+"""On fewer images, saturation that is rare might show only as what looks like a tie."""
 
 
 def responses(
@@ -32,24 +34,27 @@ def responses(
 ) -> Iterator[Logits]:
     """Run each piece of an audit's sample, which holds the images and then any examples.
 
-    The logits are laid out (image, version, copy, class). Only the first images are blended, and the rest have zeros.
+    The logits are laid out (image, version, copy, class). The first images run one at a time, as a lone request does.
     """
     done, blends = 0, _BLEND * probe_images(shape)[[0, 3]]
+
+    def run(images: Batch, rows: range) -> Logits:
+        if paths:
+            return engine.run_each(images, np.array([paths.draw(np.random.default_rng(row)) for row in rows]))
+        alone = max(0, _ALONE - rows.start)
+        return np.concatenate([engine.run_each(images[:alone]), engine.run(images[alone:])])
+
     for versions in pieces:
         rows = range(done, done := done + len(versions[0]))
-        own = paths and np.array([paths.draw(np.random.default_rng(row)) for row in rows])
-        logits = np.zeros((len(rows), len(versions), COPIES, engine.classes), np.float32)
-        for version, images in enumerate(versions):
-            first = images[: max(0, _BLENDED_IMAGES - rows.start)]
-            for copy, x in enumerate([images, *((1 - _BLEND) * first + blend for blend in blends if len(first))]):
-                logits[: len(x), version, copy] = engine.run(x) if own is None else engine.run_each(x, own[: len(x)])
-        yield logits
+        copies = ([images, *((1 - _BLEND) * images + blend for blend in blends)] for images in versions)
+        yield np.array([[run(copy, rows) for copy in own] for own in copies], np.float32).transpose(2, 0, 1, 3)
 
 
 @dataclass(frozen=True)
 class Differences:
     """How one engine's `responses` differ from another's."""
 
+    images: int
     differing: float
     """The share of the images and examples whose logits differ by more than FP32's round-off."""
     lasting: int
@@ -68,7 +73,7 @@ class Differences:
             changes.append((theirs != ours).reshape(len(ours), -1).any(axis=1))
         differs = (error := np.concatenate(errors)) > _ROUND_OFF
         shares = differs[:, :, 0].mean(), np.concatenate(changes).mean()
-        return cls(float(shares[0]), int(differs.all(axis=-1).sum()), float(error.max()), float(shares[1]))
+        return cls(len(error), float(shares[0]), int(differs.all(axis=-1).sum()), float(error.max()), float(shares[1]))
 
     def objection(self, room: float) -> str | None:
         """Say why a PASS does not carry over, if it had that `room` between its bounds and its limit."""
@@ -77,6 +82,8 @@ class Differences:
                 f"its logits differ on {self.differing:.1%} of the audit's images, by up to {self.largest:.2%} of "
                 f"their spread, which is more than ties in the rounding explain"
             )
+        if self.largest > _ROUND_OFF and self.images < _FEWEST_WITH_TIES:
+            return f"some of its logits differ, and {self.images} images are too few to show that those are only ties"
         if self.changed > room:
             return f"it answers {self.changed:.1%} of the audit's images otherwise, which could take it past the limit"
         return None

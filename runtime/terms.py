@@ -116,10 +116,10 @@ class Terms(Record):
             *["--allow-missing-classes"] * self.allow_missing_classes,
         ])  # fmt: skip
 
-    def as_command(self, bundle: object, data: object, options: str, on: str | None = None) -> str:
+    def as_command(self, bundle: object, data: object, options: str) -> str:
         """Give the command of an audit on these terms, with further `options`, from a workstation on a device."""
         given = shlex.join([str(bundle), "--data", str(data)])
-        return f"edgeproof audit {given} {self.as_options} {options} --on {shlex.quote(on or 'ssh DEVICE')}"
+        return f"edgeproof audit {given} {self.as_options} {options} --on 'ssh DEVICE'"
 
     def coverage(self, missing_classes: Sequence[str] = ()) -> str:
         """Say what a verdict on these terms covers, and what it does not."""

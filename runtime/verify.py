@@ -17,9 +17,9 @@ from .engines import Engine, EngineIdentity, Logits
 from .errors import InputError
 from .evidence import RecordedAudit, read_audit, read_pieces, read_rows, rows_at_once
 from .images import Batch
-from .manifest import REFERENCE
+from .manifest import FP32, REFERENCE
 from .progress import Progress, Remark, silent, unheard
-from .records import AuditRecord, keep_record
+from .records import COPY_AUDITS, AuditRecord, keep_record
 from .sameness import Differences
 from .terms import ON_LABELS, CheckName, Terms
 from .timing import time_engines
@@ -89,7 +89,10 @@ def verify(
     with connected(on, remark) as machine:
         kind = opened.backend_for(variants, backend, machine)
         replays, notes = [], list(opened.notes if variants else opened.left_out_by(kind))
-        for name in variants or [name for name in opened.deployed_by(kind) if name != REFERENCE]:
+        held = [name for name in opened.deployed_by(kind) if name != REFERENCE]
+        if len(held) > 1 and not opened.graph_file(FP32).exists():  # A device that is short of flash may leave it out.
+            held.remove(FP32)
+        for name in variants or held:
             engine = opened.open_engine(name, kind)
             scores = _replay(opened, name, engine, file, audited, progress)
             drops = {check: paired_drop(reference[check], scores[check]) for check in reference}
@@ -101,6 +104,7 @@ def verify(
             replays.append(Replay(name, outcome, clean, replayed, drops, found.carried, found.differences))
             notes += found.notes
         identity = kind.identity()
+    notes += [COPY_AUDITS] * (on is not None)
     options = f"--samples {audited.samples} --backend {kind.name}"
     return VerifyResult(
         verdict="fail" if any(replay.verdict == "fail" for replay in replays) else "consistent",
@@ -110,7 +114,7 @@ def verify(
         reference={check: float(scores.mean()) for check, scores in reference.items()},
         variants=tuple(replays),
         notes=tuple(notes),
-        command=audited.terms.as_command(opened.folder, audited.data, options, on),
+        command=audited.terms.as_command(opened.folder, "DATA", options),
     )
 
 

@@ -2,8 +2,7 @@
 
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import repeat
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ...runtime.atomic import replacing
-from ...runtime.evidence import as_batches, logits_name
+from ...runtime.evidence import as_batches, logits_name, rows_at_once
 from ...runtime.images import Batch
 from ...runtime.manifest import FP32
 from ...runtime.sameness import responses
@@ -61,9 +60,11 @@ def write_evidence(
 
 
 def _pieces(journal: Journal, shape: InputShape, column: int | None) -> Iterator[list[Batch]]:
-    """Read the images with one model's examples, just as a replay will."""
-    examples = repeat(None) if column is None else (part[:, [column]] for part in journal.examples("adversarial"))
-    return map(partial(as_batches, shape), journal.images(), examples)
+    """Read the images with one model's examples, in the very batches in which a replay will."""
+    examples = () if column is None else [(part[:, [column]] for part in journal.examples("adversarial"))]
+    rows = zip(*map(chain.from_iterable, (journal.images(), *examples)), strict=True)
+    while piece := list(islice(rows, rows_at_once(shape))):
+        yield as_batches(shape, *map(np.stack, zip(*piece, strict=True)))
 
 
 def _write_rows(archive: zipfile.ZipFile, name: str, count: int, parts: Iterable[NDArray[Any]]) -> None:

@@ -1,7 +1,7 @@
 """A device's backends, with the interface of those that run here."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import fields as fields_of
 from itertools import count
@@ -93,10 +93,10 @@ class DeviceEngine(Backend):
         return [target, precision] in cls.device.described(cls.name)["deploys"]
 
     def run(self, images: Batch, path: EulerPath | None = None) -> Logits:
-        return self._in_pieces(images, lambda rows: {} if path is None else {"path": path})
+        return self._in_pieces("run", images, lambda rows: {} if path is None else {"path": path})
 
-    def run_each(self, images: Batch, paths: NDArray[np.int64]) -> Logits:
-        return self._in_pieces(images, lambda rows: {"paths": paths[rows]})
+    def run_each(self, images: Batch, paths: NDArray[np.int64] | None = None) -> Logits:
+        return self._in_pieces("run_each", images, lambda rows: {} if paths is None else {"paths": paths[rows]})
 
     def time_turn(self, shape: InputShape, paths: Paths | None, **turn: Any) -> list[float]:
         described = {"shape": shape.model_dump(), "paths": paths and paths.model_dump()}
@@ -110,12 +110,12 @@ class DeviceEngine(Backend):
     def _run_batch(self, images: Batch, path: EulerPath | None) -> Logits:
         return self.run(images, path)
 
-    def _in_pieces(self, images: Batch, others: Any) -> Logits:
+    def _in_pieces(self, request: str, images: Batch, others: Callable[[slice], Arrays]) -> Logits:
         """The pieces are whole batches, so the device computes just as it would with all the images at hand."""
         logits = np.empty((len(images), self.classes), np.float32)
         step = self.max_batch * max(1, _REQUEST_BYTES // max(1, images[: self.max_batch].nbytes))
         for rows in (slice(start, start + step) for start in range(0, len(images), step)):
-            logits[rows] = self._ask("run", {"images": _compact(images[rows]), **others(rows)}, {})[1]["logits"]
+            logits[rows] = self._ask(request, {"images": _compact(images[rows]), **others(rows)}, {})[1]["logits"]
         return logits
 
     def _ask(self, request: str, arrays: Arrays, fields: Mapping[str, Any]) -> tuple[Any, Arrays]:

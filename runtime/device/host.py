@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
@@ -37,7 +38,8 @@ class Host:
     def answer(self, message: bytes) -> bytes:
         """Carry out one request. Its fields and its arrays are the arguments of the method that it names."""
         requests: dict[str, Callable[..., _Answer]] = {
-            "describe": self._describe, "load": self._load, "run": _run, "time": _time, "search": _search,
+            "describe": self._describe, "load": self._load, "run": _run, "run_each": _run_each, "time": _time,
+            "search": _search,
         }  # fmt: skip
         try:
             fields, arrays = unpack(message)
@@ -72,15 +74,18 @@ class Host:
         if sent is not None:
             unkept = _keep(entry, content)
         with suppress(OSError):
-            os.utime(entry.file)
+            os.utime(entry.file, ns=(now := time.time_ns(), now))  # The system's own stamps are too coarse to order.
         self._engines[handle] = engine = BACKENDS[backend](content, **options)
         sizes = {name: getattr(engine, name) for name in ("classes", "min_batch", "max_batch", "few_sizes")}
         return {"sizes": sizes, "unkept": unkept}, {}
 
 
-def _run(engine: Engine, images: NDArray[Any], path: Any = None, paths: Any = None) -> _Answer:
-    batch = _as_floats(images)
-    return {}, {"logits": engine.run(batch, path) if paths is None else engine.run_each(batch, paths)}
+def _run(engine: Engine, images: NDArray[Any], path: Any = None) -> _Answer:
+    return {}, {"logits": engine.run(_as_floats(images), path)}
+
+
+def _run_each(engine: Engine, images: NDArray[Any], paths: Any = None) -> _Answer:
+    return {}, {"logits": engine.run_each(_as_floats(images), paths)}
 
 
 def _time(engine: Engine, shape: Any, paths: Any, **turn: Any) -> _Answer:

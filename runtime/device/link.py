@@ -27,7 +27,7 @@ class Link:
         try:
             words = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
         except ValueError as error:
-            raise InputError(f"--on {command!r} is not a command: {str(error).lower()}") from None
+            raise InputError(f"--on is not a command: {str(error).lower()}") from None
         if not words:
             raise InputError("--on is empty: give the command that reaches the device, as in --on 'ssh jetson'")
         try:

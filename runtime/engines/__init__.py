@@ -67,5 +67,6 @@ def find_backend(name: str | None, machine: Machine = HERE) -> type[Backend]:
 
 
 def nearest_here(backend: type[Backend]) -> type[Backend]:
-    """Find this machine's backend of the same name as a device's, or else its usual one."""
-    return find_backend(None) if (own := BACKENDS[backend.name]).obstacle() else own
+    """Find this machine's backend of the same name as a device's, or else the first that runs."""
+    own = BACKENDS[backend.name]
+    return find_backend(None, Machine(BACKENDS, {})) if own.obstacle() else own

@@ -59,9 +59,10 @@ class Engine(ABC):
             logits[start : start + count] = self._run_batch(np.ascontiguousarray(chunk), path)[:count]
         return logits
 
-    def run_each(self, images: Batch, paths: NDArray[np.int64]) -> Logits:
-        """Compute each image's logits on its own row of `paths`."""
-        return np.concatenate([self.run(image[None], path) for image, path in zip(images, paths, strict=True)])
+    def run_each(self, images: Batch, paths: NDArray[np.int64] | None = None) -> Logits:
+        """Compute each image's logits in a call of its own, and on its own row of any `paths`."""
+        rows = [self.run(image[None], None if paths is None else paths[row]) for row, image in enumerate(images)]
+        return np.concatenate(rows) if rows else np.empty((0, self.classes), np.float32)
 
     def search(self, search: PatchSearch) -> Batch:
         """Try patches on examples, and return the most harmful of each."""

@@ -9,7 +9,7 @@ import pytest
 from edgeproof.audit import audit
 from edgeproof.datasets import SAMPLE
 from edgeproof.export import export
-from edgeproof.runtime import Bundle, load
+from edgeproof.runtime import Bundle, load, sameness
 from edgeproof.runtime.engines import CpuEngine, Engine, cpu
 from edgeproof.runtime.records import read_records
 from edgeproof.runtime.sameness import Differences
@@ -66,10 +66,11 @@ def hashed(images):
 )
 def test_the_pass_carries_to_the_same_function(passed, moved, cli, monkeypatch, error):
     with_error(monkeypatch, error)
+    monkeypatch.setattr(sameness, "_FEWEST_WITH_TIES", OPTIONS["samples"])
     assert (load(moved).variant, "edgeproof verify" in load(moved).reason) == ("fp32", True)
     for _ in range(2):
         code, out, _ = cli("verify", moved, "--evidence", passed / "evidence.npz")
-        assert (code, "its PASS counts here" in out, "--on" in out) == (0, True, False)
+        assert (code, "its PASS counts on this one" in out, "--on" in out) == (0, True, False)
     assert (load(moved).variant, "computes the same" in load(moved).reason) == ("int8-cpu", True)
     assert sorted(str(r.carried_from and r.engine.processor) for r in read_records(Bundle.open(moved))) == [
         "None", "a device",
@@ -86,16 +87,36 @@ def is_an_example(images):
         lambda images, logits: 0.001 * logits * hashed(images),
         lambda images, logits: 0.003 * logits * (images.mean(axis=(1, 2, 3)) > 0.55)[:, None],
         lambda images, logits: 0.003 * logits * is_an_example(images),
+        lambda images, logits: 0.003 * logits * (len(images) == 1),
         lambda images, logits: 0.15 * logits * (hashed(images) < 0.02),
     ],
-    ids=["narrower floats", "saturation on a few bright images", "only on examples", "rare and large"],
+    ids=["narrower floats", "saturation on a few bright images", "only on examples", "only alone", "rare and large"],
 )
 def test_the_pass_never_carries_to_other_arithmetic_though_no_answer_changes(passed, moved, cli, monkeypatch, error):
     with_error(monkeypatch, error)
+    monkeypatch.setattr(sameness, "_FEWEST_WITH_TIES", OPTIONS["samples"])
     code, out, _ = cli("verify", moved, "--evidence", passed / "evidence.npz")
     assert (code, "does not carry over" in out, load(moved).variant) == (0, True, "fp32")
-    assert out.splitlines()[-2].startswith(f"  edgeproof audit {moved} --data {SAMPLE} --eps 0.02")
+    assert out.splitlines()[-2].startswith(f"  edgeproof audit {moved} --data DATA --eps 0.02")
     assert out.splitlines()[-2].endswith("--on 'ssh DEVICE'")
+
+
+def test_an_engine_that_was_rebuilt_under_the_same_name_loses_its_pass_until_an_audit(passed, tmp_path, monkeypatch):
+    bundle = shutil.copytree(passed / "bundle", tmp_path / "bundle")
+    steady_clock(monkeypatch)
+    assert verify(bundle, evidence=passed / "evidence.npz").variants[1].carried
+    with_error(monkeypatch, lambda images, logits: 0.001 * logits)
+    assert "no longer holds" in verify(bundle, evidence=passed / "evidence.npz").notes[-1]
+    assert (load(bundle).variant, "engine has changed" in load(bundle).reason) == ("fp32", True)
+    audit(bundle, **OPTIONS | {"checks": ["clean"]}, variants=["int8-cpu"], set_terms=True)
+    assert load(bundle).variant == "int8-cpu"
+
+
+def test_a_device_that_holds_only_the_variant_can_carry_its_pass(passed, moved):
+    for name in ("reference.onnx", "fp32.onnx", "fingerprints.bin"):
+        (moved / name).unlink()
+    assert [row.carried for row in verify(moved, evidence=passed / "evidence.npz").variants] == [True]
+    assert load(moved).variant == "int8-cpu"
 
 
 def test_ties_that_change_answers_must_fit_under_the_limit():
@@ -104,6 +125,7 @@ def test_ties_that_change_answers_must_fit_under_the_limit():
     ours[:2, 0, 0, 1] = 1.001
     found = Differences.between([(theirs, ours)], multi_label=False)
     assert (found.objection(0.011), "past the limit" in found.objection(0.009)) == (None, True)
+    assert "too few" in Differences.between([(theirs[:100], ours[:100])], multi_label=False).objection(1)
     ours[0, 0, 0, 0] = np.nan
     assert Differences.between([(theirs, ours)], multi_label=False).objection(1)
 

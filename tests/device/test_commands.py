@@ -6,6 +6,8 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 from devices import ANOTHER_PROCESSOR, JETSON, STEADY_CLOCK, before_each, device
 from PIL import Image
@@ -81,6 +83,20 @@ def test_a_third_party_file_is_fed_alike_on_a_device(bundles, options):
         for on in (device(ANOTHER_PROCESSOR), None)
     )
     assert (figures(far), far.engine.processor) == (figures(near), "a device")
+
+
+@pytest.mark.parametrize("opset", [10, 13])
+def test_a_file_that_takes_bytes_is_fed_alike_on_a_device(sample, opset):
+    means = [sample.train.items[sample.train.labels == label].mean(axis=0).ravel() for label in range(10)]
+    weights = {"weights": 2 * np.float32(means).T, "bias": -np.square(means, dtype=np.float32).sum(axis=1)}
+    text = """nearest (uint8[n, 28, 28, 1] pixels) => (float[n, 10] scores) {
+        floats = Cast<to = 1>(pixels) rows = Flatten(floats) scores = Gemm(rows, weights, bias) }"""
+    model = onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["" : {opset}]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, "bytes.onnx")
+    far, near = (audit("bytes.onnx", data=SAMPLE, checks=["corruption"], samples=60, on=on) for on in (device(), None))
+    assert far.reference.scores == near.reference.scores
+    assert far.reference.clean > 0.5
 
 
 def test_it_is_the_device_that_judges(copy_bundle):

@@ -143,6 +143,7 @@ def test_the_commands_run(page, workspace, cli, monkeypatch):
     with ExitStack() as servers:
         address = ""
         for words in commands(page):
+            monkeypatch.delenv("EDGEPROOF_API_KEY", raising=False)  # A line sets it only for itself.
             if "=" in words[0]:
                 monkeypatch.setenv(*words.pop(0).split("="))
             program, *arguments = (re.sub(r"http://[\w.]+:8000", address, ON_THIS_MACHINE.get(w, w)) for w in words)
